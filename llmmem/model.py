@@ -1,0 +1,99 @@
+"""What a loader is, and the empty model that it returns. Importing this imports no torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from llmmem.errors import InputError
+from llmmem.settings import PRECISIONS, ModelSettings, Settings, WorkSettings
+from llmmem.sources import Source
+from llmmem.weights import Weight
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass
+class Inputs:
+    """The arguments of one forward pass."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+class EmptyModel:
+    """A model with no values in its weights. A loader subclasses this and overrides `build` and `inputs`.
+
+    One that knows only the tensors, such as a checkpoint's header, fills `weights` and leaves `has_module` false.
+    """
+
+    has_module = True
+    module: "nn.Module"
+    """Set by the core to what `build` returned."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name = name
+        self.settings = settings
+        self.library = ""
+        self.weights: list[Weight] = []
+        self.block_types: set[str] = set()
+        """Class names of the modules that cannot be split across devices. Left empty, structure decides."""
+        self.assumptions: list[str] = []
+        self.resolved: dict[str, Any] = {}
+        """The values that the model chose for settings that the user left open."""
+
+    def assume(self, sentence: str) -> None:
+        """Tell the user of a default or a guess that moves the answer."""
+        if sentence not in self.assumptions:
+            self.assumptions.append(sentence)
+
+    def build(self) -> "nn.Module":
+        """Construct the module. The core has made the right device the default, so this allocates nothing."""
+        raise NotImplementedError
+
+    def cast(self, module: "nn.Module") -> "nn.Module":
+        """Bring the module that `build` returned to `--precision`."""
+        import torch
+
+        precision = self.settings[ModelSettings].precision
+        return module.to(getattr(torch, PRECISIONS[precision])) if precision else module
+
+    def describe(self, weights: list[Weight]) -> list[Weight]:
+        """Add to the core's records what only the model's library knows, such as which matrix is the head."""
+        return weights
+
+    def inputs(self, device: str) -> Inputs:
+        """Make valid inputs on `device`. By default: one tensor for each shape in `--input_size`."""
+        from llmmem.inputs import inputs_of_size
+
+        shapes = self.settings[WorkSettings].input_size
+        if shapes is None:
+            raise InputError(f"{self.name} does not say what its inputs are: give --input_size, such as 1,3,224,224.")
+        return inputs_of_size(self, shapes, device)
+
+    def running(self) -> AbstractContextManager[object]:
+        """A context held while the empty model runs, for changes to its library that must be undone afterwards."""
+        return nullcontext()
+
+
+class Loader(ABC):
+    """Turns what the user typed into an empty model."""
+
+    name: str
+    """What `--library_name` calls it."""
+    order: int = 100
+    """Loaders are asked in rising order, and the first that claims a source gets it."""
+
+    @abstractmethod
+    def claims(self, source: Source) -> bool:
+        """Say cheaply whether this source is yours. Reading a bare name's files asks the Hub."""
+
+    @abstractmethod
+    def load(self, source: Source, settings: Settings) -> EmptyModel:
+        """Return the model, or raise `InputError`."""
+
+    def names(self) -> Iterable[str]:
+        """The bare names that this loader knows with no network, for near matches and "also known to"."""
+        return ()

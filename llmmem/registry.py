@@ -1,0 +1,44 @@
+"""The named things that plugins add, and that others look up through the core."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeVar
+
+from llmmem.errors import InputError, suggest
+from llmmem.model import Loader
+from llmmem.settings import CORE_GROUPS, Settings, SettingsGroup
+from llmmem.weights import Weight
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from llmmem.cli.command import Command
+
+WeightFormat = Callable[[Sequence[Weight], Settings], list[Weight]]
+"""Given a model's records, returns them in the same order as this format would store them."""
+
+PackedLayerReader = Callable[["nn.Module"], "tuple[nn.Module, Weight] | None"]
+"""Given a live layer with a packed `weight`, returns a dense twin on the meta device and that weight's record."""
+
+Named = TypeVar("Named")
+
+
+@dataclass
+class Registry:
+    """Passed to `llmmem_register`, which adds to these collections."""
+
+    loaders: list[Loader] = field(default_factory=list)
+    settings: list[type[SettingsGroup]] = field(default_factory=lambda: list(CORE_GROUPS))
+    weight_formats: dict[str, WeightFormat] = field(default_factory=dict)
+    packed_layer_readers: list[PackedLayerReader] = field(default_factory=list)
+    commands: list["Command"] = field(default_factory=list)
+
+    def settings_for(self, command: str) -> list[type[SettingsGroup]]:
+        return [group for group in self.settings if command in group.commands]
+
+
+def look_up(choices: Mapping[str, Named], name: str, flag: str) -> Named:
+    """Return the registered thing that a flag names, or say what the flag accepts."""
+    if name.lower() not in choices:
+        raise InputError(f"{flag} {name} is not known.{suggest(name, choices)} It accepts {', '.join(choices)}.")
+    return choices[name.lower()]

@@ -1,0 +1,156 @@
+"""Typed settings. Each is declared once; flags, API keywords and JSON derive from the declaration."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
+
+from llmmem.errors import InputError, suggest
+from llmmem.units import parse_tokens
+
+PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+class SettingsGroup(BaseModel):
+    """Base of a group of related settings. Every field needs a default and a description."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+
+    title: ClassVar[str]
+    """Heading in `--help`."""
+    commands: ClassVar[tuple[str, ...]] = ("summary", "train", "infer")
+    """The kinds of job that take these settings."""
+
+
+def _parse_overrides(value: object) -> object:
+    if not isinstance(value, list | tuple):
+        return value
+    overrides = {}
+    for item in value:
+        key, equals, text = str(item).partition("=")
+        if not key or not equals:
+            raise ValueError("expected KEY=VALUE, such as num_hidden_layers=4")
+        try:
+            overrides[key] = json.loads(text.lower() if text in ("True", "False") else text.replace("None", "null"))
+        except ValueError:
+            overrides[key] = text
+    return overrides
+
+
+def _parse_shape(value: object) -> object:
+    if isinstance(value, int):
+        return (value,)
+    return tuple(re.split(r"[\s,x]+", value.strip("()[] ,"))) if isinstance(value, str) else value
+
+
+def _parse_shapes(value: object) -> object:
+    """Read `1,3,224,224` or `1 3 224 224` as one shape, and `1,8 1,4` as two."""
+    if not isinstance(value, list | tuple) or all(re.fullmatch(r"-?\d+", str(item)) for item in value):
+        value = [value]
+    return [_parse_shape(item) for item in value]
+
+
+def _parse_image_size(value: object) -> object:
+    size = _parse_shape(value)
+    return (*size, *size) if isinstance(size, list | tuple) and len(size) == 1 else size
+
+
+def _parse_precision(value: object) -> object:
+    return {long: short for short, long in PRECISIONS.items()}.get(str(value), value)
+
+
+Count = Annotated[int, Field(gt=0, le=2**24)]
+Tokens = Annotated[Count, BeforeValidator(parse_tokens)]
+
+
+class ModelSettings(SettingsGroup):
+    title = "model"
+
+    library_name: str | None = Field(None, description="the loader to use, when several know the name")
+    revision: str | None = Field(None, description="branch, tag or commit on the Hub")
+    trust_remote_code: bool = Field(False, description="allow the model's own Python code to run on this machine")
+    cache_dir: Annotated[str, BeforeValidator(str)] | None = Field(None, description="where Hub files are cached")
+    set: Annotated[dict[str, Any], BeforeValidator(_parse_overrides)] = Field(
+        {}, description="override a config field or constructor argument; repeatable"
+    )
+    precision: Annotated[Literal["fp32", "bf16", "fp16"] | None, BeforeValidator(_parse_precision)] = Field(
+        None, description="the dtype that the weights are held in (default: the config's, else fp32)"
+    )
+
+
+class WorkSettings(SettingsGroup):
+    title = "work"
+
+    micro_batch_size: Count = Field(
+        1,
+        validation_alias=AliasChoices("micro_batch_size", "batch_size"),
+        description="samples that one GPU runs at once",
+    )
+    sequence_length: Tokens | None = Field(
+        None, description="tokens in each sample, such as 512 or 8k (default: 2,048, or the model's limit if lower)"
+    )
+    image_size: Annotated[tuple[Count, Count], BeforeValidator(_parse_image_size)] | None = Field(
+        None, description="pixels, as 224 or HEIGHTxWIDTH (default: the model's own)"
+    )
+    input_size: Annotated[list[tuple[Count, ...]], BeforeValidator(_parse_shapes)] | None = Field(
+        None, description="shape of each input, batch first, such as 1,3,224,224"
+    )
+
+
+class SummarySettings(SettingsGroup):
+    title = "dtype table"
+    commands = ("summary",)
+
+    dtypes: list[str] = Field(["float32", "float16", "int8", "int4"], description="the table's rows")
+    num_gpus: Count = Field(1, description="add model states per GPU under ZeRO 1, 2 and 3")
+
+
+CORE_GROUPS: tuple[type[SettingsGroup], ...] = (ModelSettings, WorkSettings, SummarySettings)
+
+Group = TypeVar("Group", bound=SettingsGroup)
+
+
+def spellings(name: str, field: FieldInfo) -> list[str]:
+    """Return a setting's name and its aliases."""
+    aliases = field.validation_alias.choices if isinstance(field.validation_alias, AliasChoices) else []
+    return list(dict.fromkeys([name, *map(str, aliases)]))
+
+
+class Settings:
+    """One job's validated settings. Read a group with `settings[WorkSettings].sequence_length`."""
+
+    def __init__(self, groups: Iterable[type[SettingsGroup]], values: Mapping[str, Any]) -> None:
+        unused = {key: value for key, value in values.items() if value is not None}
+        self._groups: dict[type[SettingsGroup], SettingsGroup] = {}
+        known: list[str] = []
+        for group in groups:
+            keys = [key for name, field in group.model_fields.items() for key in spellings(name, field)]
+            self._groups[group] = _validate(group, {key: unused.pop(key) for key in keys if key in unused})
+            known += keys
+        for key in unused:
+            raise InputError(f"There is no setting called {key}.{suggest(key, known)}")
+
+    def __getitem__(self, group: type[Group]) -> Group:
+        """Return the group's values, or its defaults when this kind of job does not take it."""
+        return cast(Group, self._groups[group]) if group in self._groups else group()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for group in self._groups.values() for key, value in group.model_dump(mode="json").items()}
+
+
+def _validate(group: type[SettingsGroup], values: dict[str, Any]) -> SettingsGroup:
+    try:
+        return group.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+        if not first["loc"]:
+            raise InputError(reason) from error
+        key = str(first["loc"][0])
+        if first["type"] == "extra_forbidden":
+            reason = "it is given twice, under two of its names"
+        given = " ".join(map(str, values[key])) if isinstance(values[key], list) else values[key]
+        raise InputError(f"--{key} {given}: {reason}.") from error

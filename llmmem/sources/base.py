@@ -1,0 +1,56 @@
+"""The one way that loaders read files, wherever those files are."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from llmmem.sources.text import parse_json
+
+MAX_JSON_BYTES = 64 * 1024**2  # the index of a trillion-parameter checkpoint is about 13 MB
+
+
+class Source(ABC):
+    """What the user named as the model. Every failure to read it is an `InputError`."""
+
+    text: str
+    """As the user typed it."""
+    location: str
+    """The folder or the Hub id, in the form that the libraries take."""
+    file: str | None = None
+    """The one file within `location` that the user pointed at, if any."""
+    revision: str | None = None
+    is_local = False
+    is_name = False
+    """Whether the text is neither a path nor an `owner/name`, so that a library may know it with no network."""
+
+    def __init__(self, text: str) -> None:
+        self.text = self.location = text
+        self._documents: dict[str, dict[str, Any] | None] = {}
+
+    @abstractmethod
+    def files(self) -> list[str]:
+        """List the files, by their paths within `location`."""
+
+    @abstractmethod
+    def read(self, name: str, limit: int) -> bytes | None:
+        """Return a whole small file, or None if it is absent. Refuse one over `limit` bytes."""
+
+    @abstractmethod
+    def read_range(self, name: str, start: int, length: int) -> tuple[bytes, int]:
+        """Return up to `length` bytes from `start`, and the size of the whole file."""
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """Return the JSON object in a file, or None if the file is absent."""
+        if name not in self._documents:
+            data = self.read(name, MAX_JSON_BYTES)
+            self._documents[name] = None if data is None else parse_json(data, self.describe(name))
+        return self._documents[name]
+
+    def config(self) -> dict[str, Any] | None:
+        """Return the model's config: the file that the user pointed at, else `config.json`."""
+        if self.file and self.file.lower().endswith((".safetensors", ".safetensors.index.json", ".gguf")):
+            return None
+        return self.read_json(self.file or "config.json")
+
+    def describe(self, name: str) -> str:
+        """Name one of the files in a message."""
+        return self.text if name == self.file else f"{self.text.rstrip('/')}/{name}"

@@ -1,0 +1,66 @@
+"""Deciding what kind of source a piece of text names."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from llmmem.errors import InputError, suggest
+from llmmem.settings import ModelSettings
+from llmmem.sources.base import Source
+from llmmem.sources.hub import HubSource
+from llmmem.sources.local import LocalSource, StdinSource
+
+_HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
+_FILE_ENDINGS = (".json", ".safetensors", ".gguf")
+_PICKLE_ENDINGS = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_PAGE = re.compile(
+    r"(?P<id>[^/]+(?:/[^/]+)??)(?:/(?P<view>tree|blob|resolve|raw|commit)/(?P<revision>refs/\w+/[^/]+|[^/]+)"
+    r"(?:/(?P<path>.+))?|(?<=[^/])/(?:discussions|commits)(?:/.*)?)?"
+)
+
+
+def open_source(text: str, settings: ModelSettings) -> Source:
+    """Nothing is read yet, and the network is not touched."""
+    text = text.strip()
+    if text == "-":
+        return StdinSource()
+    if not text:
+        raise InputError("The model's name is empty. Give a name, a Hub id or a path, such as resnet50.")
+    path = os.path.expanduser(text)
+    if os.path.exists(path):
+        if text.lower().endswith(_PICKLE_ENDINGS) and os.path.isfile(path):
+            raise InputError(f"{text} is a pickle, which can run code when opened. Give a config or safetensors file.")
+        return LocalSource(text, Path(path))
+    if "://" in text or text.startswith(tuple(f"{host}/" for host in _HUB_HOSTS)):
+        return _hub_page(text, settings)
+    if ":" in text:
+        return HubSource(text, text, settings, is_name=True)
+    is_hub_file = text.count("/") >= 2 and text.endswith(_FILE_ENDINGS) and not os.path.isdir(text.split("/")[0])
+    if text.startswith(("/", ".", "~")) or (not is_hub_file and (text.count("/") > 1 or text.endswith(_FILE_ENDINGS))):
+        raise _no_such_path(text, path)
+    owner, *rest = text.rstrip("/").split("/", 2)
+    return HubSource(text, "/".join([owner, *rest[:1]]), settings, file=rest[1] if is_hub_file else None, is_name=not rest)
+
+
+def _no_such_path(text: str, path: str) -> InputError:
+    folder, name = os.path.split(path.rstrip("/"))
+    neighbours = os.listdir(folder or ".") if os.path.isdir(folder or ".") and os.access(folder or ".", os.R_OK) else []
+    return InputError(f"{text} was not found: no such file or folder.{suggest(name, neighbours) or ' Check the path.'}")
+
+
+def _hub_page(text: str, settings: ModelSettings) -> Source:
+    try:
+        url = urlsplit(text if "://" in text else f"https://{text}")
+    except ValueError as error:
+        raise InputError(f"{text} is not a valid address. Give the model's id, such as owner/name.") from error
+    mirror = urlsplit(os.environ.get("HF_ENDPOINT", "")).netloc
+    page = _PAGE.fullmatch(url.path.strip("/"))
+    if not page or url.netloc not in (*_HUB_HOSTS, mirror) or url.path.startswith(("/datasets/", "/spaces/")):
+        raise InputError(f"{text} is not a model's page on the Hub. Give an id such as owner/name, or a local path.")
+    if page["revision"] and not settings.revision:
+        settings = settings.model_copy(update={"revision": unquote(page["revision"])})
+    path = unquote(page["path"] or "")
+    if page["view"] == "tree" and path:
+        raise InputError(f"{text} is a folder inside a repository. Give the address of the file to read in it.")
+    return HubSource(text, page["id"], settings, file=path if path.endswith(_FILE_ENDINGS) else None)

@@ -1,0 +1,50 @@
+"""JSON as people really save it: any Unicode encoding, comments, a trailing comma."""
+
+import json
+import re
+from typing import Any
+
+from llmmem.errors import InputError
+
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[}}\]])")
+
+
+def decode(data: bytes) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def parse_json(data: bytes, name: str) -> dict[str, Any]:
+    text = decode(data)
+    if not text.strip():
+        raise InputError(f"{name} is empty. Save or download it again.")
+    if text.startswith("version https://git-lfs"):
+        raise InputError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if text.lstrip().startswith("<"):
+        raise InputError(f"{name} is a web page, not JSON. Download the raw file, or give the model's id.")
+    try:
+        document = _loads(text)
+    except json.JSONDecodeError as error:
+        cut_short = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        cure = "It seems cut short: save or download it again" if cut_short else "Correct that line"
+        where = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{name} is not valid JSON ({where}: {error.msg.removesuffix(' at')}). {cure}.") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{name} is nested too deeply or holds an absurd number. Check the file.") from error
+    if not isinstance(document, dict):
+        raise InputError(f"{name} must hold one JSON object, in braces, but holds a {type(document).__name__}.")
+    return document
+
+
+def _loads(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        # Blanking rather than removing keeps the line and column of any later error true.
+        for pattern in (_COMMENT, _TRAILING_COMMA):
+            text = pattern.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
+        return json.loads(text)

@@ -1,0 +1,1 @@
+"""Built-in plugins that add training, sharding and quantization rules."""

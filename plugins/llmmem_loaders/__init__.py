@@ -1,0 +1,1 @@
+"""Built-in plugins that turn a name into an empty model."""
