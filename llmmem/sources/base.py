@@ -3,9 +3,16 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from llmmem.errors import InputError
 from llmmem.sources.text import parse_json
+from llmmem.units import format_bytes
 
 MAX_JSON_BYTES = 64 * 1024**2  # the index of a trillion-parameter checkpoint is about 13 MB
+WEIGHT_ENDINGS = (".safetensors", ".gguf")
+
+
+def too_large(name: str, limit: int) -> InputError:
+    return InputError(f"{name} is over {format_bytes(limit)}, too large for a config. Name the model's folder.")
 
 
 class Source(ABC):
@@ -47,10 +54,15 @@ class Source(ABC):
 
     def config(self) -> dict[str, Any] | None:
         """Return the model's config: the file that the user pointed at, else `config.json`."""
-        if self.file and self.file.lower().endswith((".safetensors", ".safetensors.index.json", ".gguf")):
+        if self.file and self.file.lower().endswith(WEIGHT_ENDINGS):
             return None
-        return self.read_json(self.file or "config.json")
+        if self.file and ".safetensors.index." in self.file.lower():
+            return None
+        config = self.read_json(self.file or "config.json")
+        if config is None and self.file:
+            raise InputError(f"{self.location} has no file {self.file}. Check the name, or give the model alone.")
+        return config
 
     def describe(self, name: str) -> str:
         """Name one of the files in a message."""
-        return self.text if name == self.file else f"{self.text.rstrip('/')}/{name}"
+        return self.text if name == self.file else f"{self.location.rstrip('/')}/{name}"

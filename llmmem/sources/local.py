@@ -1,5 +1,6 @@
 """Files on this machine, and a config on standard input."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,15 +8,36 @@ from pathlib import Path
 from typing import BinaryIO
 
 from llmmem.errors import InputError
-from llmmem.sources.base import Source
-from llmmem.units import format_bytes
+from llmmem.sources.base import Source, too_large
 
 
-def read_within(stream: BinaryIO, limit: int, name: str) -> bytes:
+def read_file(path: Path, limit: int, label: str) -> bytes:
+    with _opened(path, label) as stream:
+        return _read_within(stream, limit, label)
+
+
+def range_of_file(path: Path, start: int, length: int, label: str) -> tuple[bytes, int]:
+    with _opened(path, label) as stream:
+        size = stream.seek(0, os.SEEK_END)
+        stream.seek(min(start, size))
+        return stream.read(min(length, size)), size
+
+
+def _read_within(stream: BinaryIO, limit: int, label: str) -> bytes:
     data = stream.read(limit + 1)
     if len(data) > limit:
-        raise InputError(f"{name} is over {format_bytes(limit)}, too large for a config. Name the model's folder.")
+        raise too_large(label, limit)
     return data
+
+
+@contextmanager
+def _opened(path: Path, label: str) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as stream:
+            yield stream
+    except OSError as error:
+        reason = error.strerror or "it is not an ordinary file"
+        raise InputError(f"Cannot read {label}: {reason}. Check the file and its permissions.") from error
 
 
 class LocalSource(Source):
@@ -30,28 +52,16 @@ class LocalSource(Source):
     def files(self) -> list[str]:
         # One level down finds a GGUF type's own folder, without crawling a whole disk.
         paths = [*self._folder.glob("*"), *self._folder.glob("*/*")]
-        return sorted(path.relative_to(self._folder).as_posix() for path in paths if path.is_file())
+        return sorted(path.relative_to(self._folder).as_posix() for path in paths if os.path.isfile(path))
 
     def read(self, name: str, limit: int) -> bytes | None:
-        if not (self._folder / name).exists():
+        # A broken link, as in a copied Hub cache, is a file that cannot be read rather than one that is absent.
+        if not os.path.lexists(self._folder / name):
             return None
-        with self._open(name) as stream:
-            return read_within(stream, limit, self.describe(name))
+        return read_file(self._folder / name, limit, self.describe(name))
 
     def read_range(self, name: str, start: int, length: int) -> tuple[bytes, int]:
-        with self._open(name) as stream:
-            size = stream.seek(0, 2)
-            stream.seek(min(start, size))
-            return stream.read(min(length, size)), size
-
-    @contextmanager
-    def _open(self, name: str) -> Iterator[BinaryIO]:
-        try:
-            with (self._folder / name).open("rb") as stream:
-                yield stream
-        except OSError as error:
-            message = f"Cannot read {self.describe(name)}: {error.strerror}. Check the file and its permissions."
-            raise InputError(message) from error
+        return range_of_file(self._folder / name, start, length, self.describe(name))
 
 
 class StdinSource(Source):
@@ -65,7 +75,11 @@ class StdinSource(Source):
         return ["config.json"]
 
     def read(self, name: str, limit: int) -> bytes | None:
-        return read_within(sys.stdin.buffer, limit, self.text) if name == self.file else None
+        if name != self.file:
+            return None
+        if sys.stdin is None:
+            raise InputError("Standard input is closed. Pipe a config.json in, or give its path.")
+        return _read_within(sys.stdin.buffer, limit, self.text)
 
     def read_range(self, name: str, start: int, length: int) -> tuple[bytes, int]:
         raise InputError("Only a config can be read from standard input. Give the checkpoint's path.")

@@ -27,6 +27,8 @@ def open_source(text: str, settings: ModelSettings) -> Source:
         return StdinSource()
     if not text:
         raise InputError("The model's name is empty. Give a name, a Hub id or a path, such as resnet50.")
+    if "\0" in text:
+        raise InputError("The model's name holds a null character. Give a name, a Hub id or a path.")
     path = os.path.expanduser(text)
     if os.path.exists(path):
         if text.lower().endswith(_PICKLE_ENDINGS) and os.path.isfile(path):
@@ -36,11 +38,14 @@ def open_source(text: str, settings: ModelSettings) -> Source:
         return _hub_page(text, settings)
     if ":" in text:
         return HubSource(text, text, settings, is_name=True)
-    is_hub_file = text.count("/") >= 2 and text.endswith(_FILE_ENDINGS) and not os.path.isdir(text.split("/")[0])
-    if text.startswith(("/", ".", "~")) or (not is_hub_file and (text.count("/") > 1 or text.endswith(_FILE_ENDINGS))):
+    is_file = text.lower().endswith(_FILE_ENDINGS)
+    is_hub_file = text.count("/") >= 2 and is_file and not os.path.isdir(text.split("/")[0])
+    if text.startswith(("/", ".", "~")) or (not is_hub_file and (text.rstrip("/").count("/") > 1 or is_file)):
         raise _no_such_path(text, path)
     owner, *rest = text.rstrip("/").split("/", 2)
-    return HubSource(text, "/".join([owner, *rest[:1]]), settings, file=rest[1] if is_hub_file else None, is_name=not rest)
+    return HubSource(
+        text, "/".join([owner, *rest[:1]]), settings, file=rest[1] if is_hub_file else None, is_name=not rest
+    )
 
 
 def _no_such_path(text: str, path: str) -> InputError:
@@ -63,4 +68,5 @@ def _hub_page(text: str, settings: ModelSettings) -> Source:
     path = unquote(page["path"] or "")
     if page["view"] == "tree" and path:
         raise InputError(f"{text} is a folder inside a repository. Give the address of the file to read in it.")
-    return HubSource(text, page["id"], settings, file=path if path.endswith(_FILE_ENDINGS) else None)
+    file = path if path.lower().endswith(_FILE_ENDINGS) else None
+    return HubSource(text, page["id"].removesuffix(".git"), settings, file=file)
