@@ -1,4 +1,4 @@
-"""JSON as people really save it: any Unicode encoding, comments, a trailing comma."""
+"""JSON as people really save it: any Unicode encoding, comments, a trailing comma, a Markdown fence."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from llmmem.errors import InputError
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_FENCE = re.compile(rf"({_STRING})|^```\w*", re.MULTILINE)
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[}}\]])")
 
 
@@ -45,6 +46,6 @@ def _loads(text: str) -> Any:
         return json.loads(text)
     except json.JSONDecodeError:
         # Blanking rather than removing keeps the line and column of any later error true.
-        for pattern in (_COMMENT, _TRAILING_COMMA):
+        for pattern in (_FENCE, _COMMENT, _TRAILING_COMMA):
             text = pattern.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
         return json.loads(text)
