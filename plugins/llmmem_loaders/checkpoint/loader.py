@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from llmmem import EmptyModel, InputError, Loader, Settings, Source, Weight
+from llmmem import EmptyModel, InputError, Loader, ModelSettings, Settings, Source, Weight
 from llmmem_loaders.checkpoint import gguf_files, gguf_header, safetensors_files, safetensors_header
 from llmmem_loaders.checkpoint.header import Header
 from llmmem_loaders.checkpoint.names import is_gguf, is_safetensors, listed
@@ -41,6 +41,8 @@ class CheckpointLoader(Loader):
             "Only the checkpoint's headers were read: which tensors are buffers, embeddings, linear layers or the "
             "head is guessed from names and shapes, and a tied weight counts as often as it is stored."
         )
+        if settings[ModelSettings].precision or settings[ModelSettings].set:
+            model.assume("A checkpoint is described as it is stored, so --precision and --set have no effect.")
         return model
 
 

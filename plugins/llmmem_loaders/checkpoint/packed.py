@@ -27,16 +27,27 @@ class _Packed(NamedTuple):
 
 def fold_packed(weights: list[Weight], assume: Assume) -> list[Weight]:
     tensors = {weight.name: weight for weight in weights}
-    found = {weight.name: packed for weight in weights if (packed := _recognise(weight, tensors))}
+    found = _find_packed(tensors)
     folded = {name for packed in found.values() for name in packed.companions}
-    dtype = _compute_dtype([weight for weight in weights if weight.name not in folded])
-    result = [
-        _fold(weight, found[weight.name], tensors, dtype) if weight.name in found else weight
-        for weight in weights
-        if weight.name not in folded or weight.name in found
-    ]
+    kept = [weight for weight in weights if weight.name not in folded]
+    dtype = _compute_dtype(kept)
+    result = [_fold(weight, found[weight.name], tensors, dtype) if weight.name in found else weight for weight in kept]
     _explain(result, assume)
     return result
+
+
+def _find_packed(tensors: Tensors) -> dict[str, _Packed]:
+    """Give no tensor or name to two weights, so that bytes stay exact however odd the checkpoint."""
+    found: dict[str, _Packed] = {}
+    taken: set[str] = set()
+    for name, weight in tensors.items():
+        packed = _recognise(weight, tensors)
+        if packed and (packed.name == name or packed.name not in tensors):
+            needed = {name, packed.name, *filter(tensors.__contains__, packed.companions)}
+            if taken.isdisjoint(needed):
+                found[name] = packed._replace(companions=[other for other in packed.companions if other in tensors])
+                taken |= needed
+    return found
 
 
 def _recognise(weight: Weight, tensors: Tensors) -> _Packed | None:
@@ -45,7 +56,7 @@ def _recognise(weight: Weight, tensors: Tensors) -> _Packed | None:
 
 
 def _fold(weight: Weight, packed: _Packed, tensors: Tensors, dtype: str) -> Weight:
-    parts = (weight.bytes, *(tensors[name].bytes for name in packed.companions if name in tensors))
+    parts = (weight.bytes, *(tensors[name].bytes for name in packed.companions))
     return replace(weight, name=packed.name, shape=packed.shape, dtype=dtype, parts=parts, format=packed.format)
 
 
