@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save
 
 from fake_hub import Padded, hub  # noqa: F401
-from llmmem import InputError, ModelSettings, Settings, Source
+from llmmem import InputError, ModelSettings, Settings, Source, summary
 from llmmem.sources import open_source
 from llmmem_loaders.checkpoint.loader import CheckpointLoader
 
@@ -146,6 +146,10 @@ def test_settings_that_cannot_apply_are_reported():
     )
     assert model.weights[0].bytes == 10
     assert "--precision and --set have no effect" in assumed(model)
+
+
+def test_a_tensor_with_no_name(tmp_path):
+    assert summary(write(tmp_path, {"model.safetensors": save({"": zeros(5)})})).parameters == 5
 
 
 def test_layers_come_in_numerical_order():

@@ -36,7 +36,9 @@ class CheckpointLoader(Loader):
             raise InputError(f"{source.text} holds no safetensors or GGUF weights. Name a file or folder that does.")
         if not weights:
             raise InputError(f"{source.text} holds no tensors. Name the file that has the model's weights.")
-        model.weights = guess_roles(weights)
+        model.weights = guess_roles(
+            [weight if weight.name else replace(weight, name="(unnamed)") for weight in weights]
+        )
         model.assume(
             "Only the checkpoint's headers were read: which tensors are buffers, embeddings, linear layers or the "
             "head is guessed from names and shapes, and a tied weight counts as often as it is stored."
