@@ -5,7 +5,8 @@ from llmmem.hookspecs import hookimpl
 from llmmem.model import EmptyModel, Inputs, Loader
 from llmmem.registry import Registry
 from llmmem.settings import PRECISIONS, ModelSettings, Settings, SettingsGroup, SummarySettings, WorkSettings
-from llmmem.sources import Source
+from llmmem.sources import Source, open_source
+from llmmem.summarize import Summary, summary
 from llmmem.weights import Weight
 
 __all__ = [
@@ -19,11 +20,14 @@ __all__ = [
     "Settings",
     "SettingsGroup",
     "Source",
+    "Summary",
     "SummarySettings",
     "UntrustedCodeError",
     "Weight",
     "WorkSettings",
     "hookimpl",
     "one_line",
+    "open_source",
     "suggest",
+    "summary",
 ]

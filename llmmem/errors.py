@@ -16,6 +16,10 @@ class UntrustedCodeError(InputError):
     """The model can only be built by running code that the user has not said they trust."""
 
 
+class MissingInputsError(InputError):
+    """The model's inputs cannot be guessed, and none were given."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return ` Did you mean ...?` with the names nearest to `word`, or nothing when none is near."""
     by_lowercase = {name.lower(): name for name in known}

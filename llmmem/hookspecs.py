@@ -23,5 +23,8 @@ def llmmem_register(registry: "Registry") -> None:
 
 
 @hookspec
-def llmmem_model_states(weights: Sequence["Weight"], settings: "Settings") -> Mapping[str, int] | None:
-    """Return extra columns, as JSON key to bytes, for the row of the dtype table that stores `weights` this way."""
+def llmmem_model_states(weights: Sequence["Weight"], dtype: str, settings: "Settings") -> Mapping[str, int] | None:
+    """Return extra columns, as JSON key to bytes, for the dtype table's row called `dtype`, or None.
+
+    `weights` are the model's records as that row stores them.
+    """

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from llmmem.errors import InputError
+from llmmem.errors import MissingInputsError
 from llmmem.settings import PRECISIONS, ModelSettings, Settings, WorkSettings
 from llmmem.sources import Source
 from llmmem.weights import Weight
@@ -37,12 +37,16 @@ class EmptyModel:
         self.name = name
         self.settings = settings
         self.library = ""
+        self.also_known_to: list[str] = []
         self.weights: list[Weight] = []
         self.block_types: set[str] = set()
         """Class names of the modules that cannot be split across devices. Left empty, structure decides."""
+        self.metadata: dict[str, Any] = {}
+        """The model's config or header, as plain data."""
         self.assumptions: list[str] = []
         self.resolved: dict[str, Any] = {}
         """The values that the model chose for settings that the user left open."""
+        self._input_dtypes: list[Any] = []
 
     def assume(self, sentence: str) -> None:
         """Tell the user of a default or a guess that moves the answer."""
@@ -66,12 +70,17 @@ class EmptyModel:
 
     def inputs(self, device: str) -> Inputs:
         """Make valid inputs on `device`. By default: one tensor for each shape in `--input_size`."""
-        from llmmem.inputs import inputs_of_size
+        from llmmem.inputs import input_dtypes, inputs_of_size
 
-        shapes = self.settings[WorkSettings].input_size
-        if shapes is None:
-            raise InputError(f"{self.name} does not say what its inputs are: give --input_size, such as 1,3,224,224.")
-        return inputs_of_size(self, shapes, device)
+        work = self.settings[WorkSettings]
+        if work.input_size is None:
+            raise MissingInputsError(f"{self.name} does not say what it takes: give --input_size, such as 1,3,224,224.")
+        shapes = work.input_size
+        if "micro_batch_size" in work.model_fields_set:
+            shapes = [(work.micro_batch_size, *shape[1:]) for shape in shapes]
+        self.resolved["micro_batch_size"] = shapes[0][0]
+        self._input_dtypes = self._input_dtypes or input_dtypes(self.module, shapes, device)
+        return inputs_of_size(shapes, self._input_dtypes, device)
 
     def running(self) -> AbstractContextManager[object]:
         """A context held while the empty model runs, for changes to its library that must be undone afterwards."""
@@ -93,6 +102,10 @@ class Loader(ABC):
     @abstractmethod
     def load(self, source: Source, settings: Settings) -> EmptyModel:
         """Return the model, or raise `InputError`."""
+
+    def adopt(self, module: "nn.Module", settings: Settings) -> EmptyModel | None:
+        """If a live module is of your library, return a model that can make its inputs. `build` is not called."""
+        return None
 
     def names(self) -> Iterable[str]:
         """The bare names that this loader knows with no network, for near matches and "also known to"."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from llmmem.errors import InputError, suggest
 from llmmem.model import Loader
@@ -31,6 +31,8 @@ class Registry:
     settings: list[type[SettingsGroup]] = field(default_factory=lambda: list(CORE_GROUPS))
     weight_formats: dict[str, WeightFormat] = field(default_factory=dict)
     packed_layer_readers: list[PackedLayerReader] = field(default_factory=list)
+    operator_rules: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    """Stand-ins for operators that cannot run on meta tensors, by a name such as `torchvision::nms`."""
     commands: list["Command"] = field(default_factory=list)
 
     def settings_for(self, command: str) -> list[type[SettingsGroup]]:

@@ -1,0 +1,61 @@
+"""Loads transformers models from their config: a Hub id, a folder, a `config.json` or standard input."""
+
+from typing import TYPE_CHECKING
+
+from llmmem import EmptyModel, InputError, Loader, ModelSettings, Registry, Settings, Source, hookimpl, open_source
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_ADAPTER = "adapter_config.json"
+
+
+class TransformersLoader(Loader):
+    name = "transformers"
+    order = 40
+
+    def claims(self, source: Source) -> bool:
+        config = source.config()
+        if config is None:
+            return source.file is None and source.read_json(_ADAPTER) is not None
+        if "peft_type" in config:
+            return True
+        return ("model_type" in config or "architectures" in config) and not _holds_only_gguf(source)
+
+    def load(self, source: Source, settings: Settings) -> EmptyModel:
+        from llmmem_loaders.transformers.model import from_source
+
+        config = source.config() or source.read_json(_ADAPTER) or {}
+        if "peft_type" not in config:
+            return from_source(source, settings)
+        base = config.get("base_model_name_or_path")
+        if not base or not isinstance(base, str):
+            raise InputError(f"The adapter {source.text} has no base_model_name_or_path. Name its base model instead.")
+        try:
+            options = settings[ModelSettings].model_copy(update={"revision": config.get("revision")})
+            model = from_source(open_source(base, options), settings)
+        except InputError as error:
+            raise type(error)(f"{source.text} is an adapter for {base}, which cannot be read. {error}") from error
+        model.assume(f"{source.text} is a peft adapter. This is its base model, without the adapter's own weights.")
+        return model
+
+    def adopt(self, module: "nn.Module", settings: Settings) -> EmptyModel | None:
+        config = getattr(module, "config", None)
+        if not any(kind.__module__.startswith("transformers.") for kind in type(config).__mro__):
+            return None
+        from llmmem_loaders.transformers.model import from_module
+
+        return from_module(module, settings)
+
+
+def _holds_only_gguf(source: Source) -> bool:
+    """Such repositories often carry a config too, sometimes one that names a type and no dimensions."""
+    if source.file or not (source.is_local or "gguf" in source.location.lower() or len(source.config() or {}) < 3):
+        return False
+    files = source.files()
+    return any(name.endswith(".gguf") for name in files) and not any(name.endswith(".safetensors") for name in files)
+
+
+@hookimpl
+def llmmem_register(registry: Registry) -> None:
+    registry.loaders.append(TransformersLoader())

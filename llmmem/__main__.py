@@ -1,0 +1,3 @@
+from llmmem.cli.main import run
+
+run()

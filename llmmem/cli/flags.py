@@ -1,0 +1,76 @@
+"""Flags derived from the settings' declarations."""
+
+import argparse
+import typing
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic.fields import FieldInfo
+
+from llmmem.errors import InputError
+from llmmem.settings import SettingsGroup, spellings
+
+_PREFIX = "setting:"
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a torchvision or timm name, a Hub id or page, a folder, a config.json (- for standard input), "
+        "a safetensors or GGUF file, or module:factory",
+    )
+    flags = ("-pm", "--pretrained_model", "-m", "--model_path", "--repo_id")
+    parser.add_argument(*flags, dest="named_models", action="append", default=[], metavar="MODEL", help="the same")
+
+
+def model_of(arguments: argparse.Namespace) -> str:
+    given = list(dict.fromkeys(name for name in [arguments.model, *arguments.named_models] if name is not None))
+    if not given:
+        raise InputError(f"Name a model, before any flag that takes a list: llmmem {arguments.command} resnet50")
+    if len(given) > 1:
+        raise InputError(f"Name one model, not {' and '.join(given)}.")
+    return str(given[0])
+
+
+def add_settings(parser: argparse.ArgumentParser, groups: Iterable[type[SettingsGroup]]) -> None:
+    sections: dict[str, Any] = {}
+    for group in groups:
+        if group.title not in sections:
+            sections[group.title] = parser.add_argument_group(group.title)
+        for name, field in group.model_fields.items():
+            flags = [f"--{spelling}" for spelling in spellings(name, field)]
+            options = _options(name, field)
+            sections[group.title].add_argument(*flags, dest=_PREFIX + name, default=None, help=_help(field), **options)
+
+
+def settings_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the settings that were given, as typed. The settings' own validators parse them."""
+    given = {key: value for key, value in vars(arguments).items() if key.startswith(_PREFIX) and value is not None}
+    return {key.removeprefix(_PREFIX): value for key, value in given.items()}
+
+
+def _help(field: FieldInfo) -> str:
+    default = " ".join(map(str, field.default)) if isinstance(field.default, list) else field.default
+    return f"{field.description or ''}{f' (default: {default})' if default else ''}".replace("%", "%%")
+
+
+def _options(name: str, field: FieldInfo) -> dict[str, Any]:
+    kind = _main_type(field.annotation)
+    if kind is bool:
+        return {"action": "store_true"}
+    if typing.get_origin(kind) is dict:
+        return {"action": "append", "metavar": "KEY=VALUE"}
+    metavar = "N" if kind is int else "X" if kind is float else name.rpartition("_")[2].upper()
+    if typing.get_origin(kind) is Literal:
+        metavar = "|".join(map(str, typing.get_args(kind)))
+    return {"metavar": metavar} | ({"action": "extend", "nargs": "+"} if typing.get_origin(kind) is list else {})
+
+
+def _main_type(annotation: Any) -> Any:
+    """Strip `Annotated` and `| None`."""
+    arguments = typing.get_args(annotation)
+    if typing.get_origin(annotation) is typing.Annotated or type(None) in arguments:
+        return _main_type(arguments[0])
+    return annotation

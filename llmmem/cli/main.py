@@ -1,0 +1,126 @@
+"""Parsing the command line, and turning errors into exit statuses."""
+
+import argparse
+import atexit
+import gc
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from llmmem.cli.command import Command
+from llmmem.errors import InputError, one_line, suggest
+from llmmem.plugins import plugins
+
+logger = logging.getLogger("llmmem")
+
+_LEVELS = ("critical", "error", "warning", "info", "debug", "notset")
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 1_000_000
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[:1].upper()}{message[1:]}. See {self.prog} --help.")
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        from llmmem.report.terminal import printable
+
+        level = "error" if record.levelno >= logging.ERROR else record.levelname.lower()
+        line = f"llmmem: {level}: {printable(record.getMessage())}"
+        return f"{self.formatException(record.exc_info)}\n{line}" if record.exc_info else line
+
+
+def main(argv: Sequence[str]) -> int:
+    """Run one command line, and return its exit status."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter())
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        return _dispatch([_with_underscores(word) for word in argv])
+    except InputError as error:
+        logger.critical("%s", error, exc_info=logger.isEnabledFor(logging.DEBUG))
+        return 2
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        message = "This is a fault in llmmem or a plugin (%s). Please report it, with the output of -l debug."
+        logger.critical(message, one_line(error), exc_info=logger.isEnabledFor(logging.DEBUG))
+        return 1
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
+        logger.propagate = True
+
+
+def _with_underscores(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    return f"--{flag[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
+
+
+def _dispatch(argv: list[str]) -> int:
+    commands = {command.name.replace("-", "_"): command for command in plugins().registry.commands}
+    if argv[:1] == ["--version"]:
+        print(f"llmmem {version('llmmem')}")
+        return 0
+    if not argv or argv[0] in ("-h", "--help"):
+        print(_overview(list(commands.values())))
+        return 0
+    command = commands.get(argv[0].replace("-", "_"))
+    if command is None:
+        near = suggest(argv[0], [command.name for command in commands.values()])
+        raise InputError(f"There is no command called {argv[0]}.{near} See llmmem --help.")
+    try:
+        arguments = _parse(command, argv[1:])
+    except SystemExit:  # argparse has printed the help
+        return 0
+    logger.setLevel(getattr(logging, arguments.logging_level.upper()) or logging.DEBUG)
+    return command.run(arguments)
+
+
+def _overview(commands: list[Command]) -> str:
+    lines = [f"  {command.name:<20} {command.help}" for command in commands]
+    about = "How much GPU memory a model needs, and whether a job fits."
+    closing = "llmmem COMMAND --help lists a command's flags."
+    return "\n".join(["usage: llmmem COMMAND [MODEL] [flags]", "", about, "", "commands:", *lines, "", closing])
+
+
+def _parse(command: Command, argv: list[str]) -> argparse.Namespace:
+    # No abbreviations: a flag added later would break the scripts that use them.
+    parser = _Parser(prog=f"llmmem {command.name}", description=command.help, allow_abbrev=False)
+    parser.set_defaults(command=command.name)
+    command.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON document instead of tables")
+    parser.add_argument(
+        "-l", "--logging_level", type=str.lower, choices=_LEVELS, default="warning", help="debug adds tracebacks"
+    )
+    parser.usage = f"%(prog)s {'MODEL ' if parser.get_default('named_models') is not None else ''}[flags]"
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        known = [word.rstrip(",") for word in parser.format_help().split() if word.startswith("--")]
+        near = suggest(unknown[0].partition("=")[0], known) if unknown[0].startswith("-") else ""
+        raise InputError(f"llmmem {command.name} does not take {unknown[0]}.{near} See {parser.prog} --help.")
+    return arguments
+
+
+def run() -> NoReturn:
+    """The `llmmem` program."""
+    # Importing torch and transformers makes millions of objects that live for good; collecting among them, and
+    # tearing them down at exit, would take a fifth of the run.
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        status = main(sys.argv[1:])
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        status = 141
+    atexit._run_exitfuncs()
+    os._exit(status)

@@ -1,0 +1,141 @@
+"""From what the user named to an empty model."""
+
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from llmmem.errors import InputError, NotFoundError, UntrustedCodeError, one_line, suggest
+from llmmem.model import EmptyModel, Loader
+from llmmem.plugins import plugins
+from llmmem.registry import look_up
+from llmmem.settings import ModelSettings, Settings
+from llmmem.sources import Source, open_source
+from llmmem.weights import Weight
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def load(
+    model: "str | os.PathLike[str] | nn.Module", settings: Settings, *, headers_will_do: bool = False
+) -> EmptyModel:
+    """With `headers_will_do`, a model whose code is not trusted is read from its checkpoint instead."""
+    if not isinstance(model, str | os.PathLike):
+        return _adopt(model, settings)
+    source = open_source(os.fspath(model), settings[ModelSettings])
+    try:
+        empty = _load_source(source, settings, headers_will_do)
+    except NotFoundError as error:
+        names = [name for loader in _loaders(settings) for name in loader.names()] if source.is_name else []
+        raise NotFoundError(f"{error}{suggest(source.text, names)}") from error
+    if empty.has_module:
+        build(empty)
+    return empty
+
+
+def _loaders(settings: Settings) -> list[Loader]:
+    loaders = plugins().registry.loaders
+    chosen = settings[ModelSettings].library_name
+    return [look_up({loader.name: loader for loader in loaders}, chosen, "--library_name")] if chosen else loaders
+
+
+def _load_source(source: Source, settings: Settings, headers_will_do: bool) -> EmptyModel:
+    loaders = _loaders(settings)
+    claimants = (loader for loader in loaders if loader.claims(source))
+    loader = next(claimants, None)
+    if loader is None:
+        raise _unclaimed(source, loaders)
+    try:
+        empty = _load_with(loader, source, settings)
+    except UntrustedCodeError as refusal:
+        try:
+            fallback = next(claimants, None) if headers_will_do else None
+            if fallback is None:
+                raise refusal
+            empty = _load_with(fallback, source, settings)
+        except InputError:
+            raise refusal from None
+        empty.assume(f"{refusal} This summary was read from the checkpoint's headers instead.")
+    if source.is_name:
+        empty.also_known_to = [
+            other.name for other in plugins().registry.loaders if other is not loader and source.text in other.names()
+        ]
+    return empty
+
+
+def _load_with(loader: Loader, source: Source, settings: Settings) -> EmptyModel:
+    empty = loader.load(source, settings)
+    empty.library = loader.name
+    return empty
+
+
+def _unclaimed(source: Source, loaders: list[Loader]) -> InputError:
+    if len(loaders) == 1:
+        kind = NotFoundError if source.is_name else InputError
+        return kind(
+            f"The {loaders[0].name} loader cannot read {source.text}. Leave out --library_name to try them all."
+        )
+    if source.config() is None:
+        return InputError(
+            f"{source.text} has no config.json, safetensors or GGUF file. Name the place that holds them."
+        )
+    return InputError(
+        f"{source.text} is not a model's config: it has no model_type, architectures or architecture. "
+        "Give the config.json that was saved with the model."
+    )
+
+
+def build(model: EmptyModel) -> None:
+    """Construct the model's module on the meta device, and record its weights."""
+    import torch
+
+    from llmmem.trace import values
+    from llmmem.trace.empty import empty_tensors
+
+    try:
+        with empty_tensors(lambda _: None, building=True), torch.device("meta"):
+            model.module = model.cast(model.build()).to("meta")
+    except InputError:
+        raise
+    except Exception as error:
+        cure = "Check the values given to --set" if model.settings[ModelSettings].set else "Check its config or code"
+        raise InputError(f"{model.name} could not be built ({one_line(error)}). {cure}.") from error
+    for parameter in model.module.parameters():
+        if not torch.nn.parameter.is_lazy(parameter):
+            values.forget(parameter)  # initial values say nothing about trained ones
+    record_weights(model)
+
+
+def record_weights(model: EmptyModel) -> None:
+    """Bring the records up to date with the module, keeping the formats of the weights that are quantized."""
+    from llmmem.records import mark_head, read_weights
+
+    stored = {weight.name: weight for weight in model.weights if weight.format}
+    weights = mark_head(model.describe(read_weights(model.module)))
+    model.weights = [_stored_as(weight, stored.get(weight.name)) for weight in weights]
+
+
+def _stored_as(weight: Weight, stored: Weight | None) -> Weight:
+    return weight.quantized(stored.format, stored.parts) if stored and stored.format else weight
+
+
+def _adopt(original: "nn.Module", settings: Settings) -> EmptyModel:
+    from torch import nn
+
+    from llmmem.live import empty_twin
+    from llmmem.trace.empty import empty_tensors
+
+    if not isinstance(original, nn.Module):
+        raise InputError(f"Expected a model's name or a torch.nn.Module, not a {type(original).__name__}.")
+    twin, packed = empty_twin(original)
+    model = EmptyModel(type(original).__name__, settings)
+    model.library = "python"
+    for loader in plugins().registry.loaders:
+        if adopted := loader.adopt(twin, settings):
+            model, adopted.library = adopted, loader.name
+            break
+    with empty_tensors(model.assume):
+        model.module = EmptyModel.cast(model, twin)
+    model.weights = [replace(weight, name=name) for name, weight in packed.items()]
+    record_weights(model)
+    return model

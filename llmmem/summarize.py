@@ -1,0 +1,128 @@
+"""What is in a model, and how big each layer is."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from llmmem.experts import active_parameters
+from llmmem.layers import Failure, Layer, Piece, find_blocks, largest, make_layers, types_from_names
+from llmmem.loading import load, record_weights
+from llmmem.model import EmptyModel
+from llmmem.plugins import plugins
+from llmmem.registry import look_up
+from llmmem.result import Result
+from llmmem.settings import SummarySettings
+from llmmem.weights import Weight, parameter_bytes
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from llmmem.walk import ForwardPass
+
+
+@dataclass(kw_only=True, repr=False)
+class Summary(Result):
+    """Fields are the keys of `llmmem summary --json`."""
+
+    also_known_to: list[str]
+    parameters: int
+    trainable_parameters: int
+    active_parameters: int
+    weights_bytes: int
+    buffer_bytes: int
+    bytes_by_dtype: dict[str, int]
+    mult_adds: int | None
+    input_shapes: dict[str, list[int]]
+    largest_layer: Piece
+    largest_block: Piece
+    dtypes: dict[str, dict[str, int | None]]
+    failure: Failure | None
+    layers: list[Layer]
+    tensors: list[dict[str, Any]]
+
+    def __str__(self) -> str:
+        from llmmem.report.summary import summary_report
+        from llmmem.report.terminal import as_text
+
+        return as_text(summary_report(self))
+
+
+def summary(model: "str | os.PathLike[str] | nn.Module", inputs: object = None, **settings: Any) -> Summary:
+    """Summarize a model named as on the command line, or a live module, which is left exactly as it was.
+
+    `inputs` is a tensor, a tuple of arguments or a dict of keyword arguments; only small ones are read.
+    `settings` are the command's flags, such as `sequence_length=128`. Bad input raises `InputError`.
+    """
+    return summarize(model, settings, inputs)
+
+
+def summarize(model: Any, values: dict[str, Any], inputs: object = None, *, run: bool = True) -> Summary:
+    settings = plugins().settings("summary", values)
+    for dtype in settings[SummarySettings].dtypes:
+        look_up(plugins().registry.weight_formats, dtype, "--dtypes")
+    empty = load(model, settings, headers_will_do=True)
+    types, forward = _walk(empty, inputs, run) if empty.has_module else (types_from_names(empty.weights), None)
+    weights = empty.weights
+    layers = make_layers(types, weights, forward.output_shapes if forward else {}, forward.mult_adds if forward else {})
+    parameters = [weight for weight in weights if not weight.is_buffer]
+    by_dtype: dict[str, int] = {}
+    for weight in parameters:
+        by_dtype[weight.format or weight.dtype] = by_dtype.get(weight.format or weight.dtype, 0) + weight.bytes
+    return Summary(
+        also_known_to=empty.also_known_to,
+        parameters=sum(weight.count for weight in parameters),
+        trainable_parameters=sum(weight.count for weight in parameters if weight.trainable),
+        active_parameters=_active_parameters(empty, forward),
+        weights_bytes=parameter_bytes(weights),
+        buffer_bytes=sum(weight.bytes for weight in weights if weight.is_buffer),
+        bytes_by_dtype=by_dtype,
+        mult_adds=sum(forward.mult_adds.values()) if forward and not forward.failure else None,
+        input_shapes=forward.input_shapes if forward else {},
+        largest_layer=largest(weights),
+        largest_block=largest(weights, find_blocks(types, empty.block_types)),
+        dtypes={dtype.lower(): _dtype_row(empty, dtype) for dtype in settings[SummarySettings].dtypes},
+        failure=forward.failure if forward else None,
+        layers=layers,
+        tensors=[_tensor_row(weight) for weight in weights],
+        **Result.describing(empty),
+    )
+
+
+def _walk(model: EmptyModel, inputs: object, run: bool) -> "tuple[dict[str, str], ForwardPass | None]":
+    from torch.nn.parameter import is_lazy
+
+    from llmmem.live import given_inputs
+    from llmmem.walk import module_types, run_forward
+
+    lazy = any(map(is_lazy, model.module.parameters()))
+    forward = run_forward(model, None if inputs is None else given_inputs(inputs)) if run or lazy else None
+    if lazy:
+        record_weights(model)
+        if any(map(is_lazy, model.module.parameters())):
+            model.assume("Lazy layers that did not run have no size yet, and are left out.")
+    return module_types(model.module), forward
+
+
+def _active_parameters(model: EmptyModel, forward: "ForwardPass | None") -> int:
+    active = active_parameters(model.weights, forward.routings if forward else ())
+    everything = active_parameters(model.weights, ())
+    if active == everything and any(weight.role == "experts" for weight in model.weights):
+        model.assume("No routing was seen, so every expert counts as active.")
+    return active
+
+
+def _dtype_row(model: EmptyModel, dtype: str) -> dict[str, int | None]:
+    weights = look_up(plugins().registry.weight_formats, dtype, "--dtypes")(model.weights, model.settings)
+    row: dict[str, int | None] = {
+        "total_bytes": parameter_bytes(weights),
+        "largest_layer_bytes": largest(weights).bytes,
+        "training_bytes": None,
+    }
+    for columns in plugins().hook.llmmem_model_states(weights=weights, dtype=dtype.lower(), settings=model.settings):
+        row |= columns
+    return row
+
+
+def _tensor_row(weight: Weight) -> dict[str, Any]:
+    kept = {key: getattr(weight, key) for key in ("name", "dtype", "format", "bytes", "trainable", "is_buffer")}
+    return kept | {"shape": list(weight.shape), "aliases": list(weight.aliases)}

@@ -1,0 +1,49 @@
+"""Multiply-adds of the operators that multiply matrices or convolve. Elementwise work and biases are not counted."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from llmmem.trace.operators import Args, Operator
+
+
+def _product(left: int) -> Callable[[Args, Any], int]:
+    """Each element of the left operand meets one row of the right."""
+
+    def count(args: Args, result: Any) -> int:
+        right = args[left + 1]
+        return int(args[left].numel() * (right.shape[-1] if right.dim() > 1 else 1))
+
+    return count
+
+
+def _convolution(args: Args, result: Any) -> int:
+    source, weight, transposed = args[0], args[1], args[6]
+    return int((source if transposed else result).numel() * math.prod(weight.shape[1:]))
+
+
+def _attention(args: Args, result: Any) -> int:
+    """The whole attention matrix, with no discount for a causal mask."""
+    query, key, value = args[:3]
+    return int(math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]))
+
+
+def _bilinear(args: Args, result: Any) -> int:
+    return int(args[0].shape[0] * args[1].numel())
+
+
+_RULES = {
+    **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot", "_grouped_mm", "_int_mm", "_scaled_mm"], _product(0)),
+    **dict.fromkeys(["addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv", "_addmm_activation"], _product(1)),
+    **dict.fromkeys(["convolution", "_convolution"], _convolution),
+    "_scaled_dot_product_flash_attention": _attention,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_efficient_attention": _attention,
+    "_scaled_dot_product_cudnn_attention": _attention,
+    "_trilinear": _bilinear,
+}
+
+
+def mult_adds(operator: Operator, args: Args, result: Any) -> int:
+    count = _RULES.get(operator.name)
+    return count(args, result) if count else 0

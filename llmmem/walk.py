@@ -1,0 +1,113 @@
+"""One forward pass of the empty model, watched module by module."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import torchinfo
+from torch import nn
+from torchinfo.layer_info import LayerInfo
+
+from llmmem.errors import InputError, MissingInputsError, one_line
+from llmmem.experts import Routing
+from llmmem.layers import Failure
+from llmmem.model import EmptyModel, Inputs
+from llmmem.trace.empty import empty_tensors, undisturbed
+from llmmem.trace.mult_adds import mult_adds
+from llmmem.trace.operators import Args, Kwargs, Operator
+
+
+def module_types(module: nn.Module) -> dict[str, str]:
+    """Map each module's dotted name to its type, parents first. The root's name is empty."""
+    # torchinfo's own counts are wrong for shared and packed weights, and it raises on an unusual `kernel_size`.
+    with undisturbed(), mock.patch.multiple(LayerInfo, calculate_num_params=_skip, get_kernel_size=_skip):
+        walked = torchinfo.summary(module, verbose=0, device="meta").summary_list
+    types, path = {}, []
+    for info in walked:
+        path[info.depth :] = [info.var_name]
+        types[".".join(path[1:])] = info.class_name
+    return types
+
+
+def _skip(*_: object) -> None:
+    return None
+
+
+@dataclass
+class ForwardPass:
+    input_shapes: dict[str, list[int]] = field(default_factory=dict)
+    output_shapes: dict[str, list[int] | None] = field(default_factory=dict)
+    mult_adds: Counter[str] = field(default_factory=Counter)
+    routings: set[Routing] = field(default_factory=set)
+    failure: Failure | None = None
+    running: list[str] = field(default_factory=list)
+
+    def enter(self, name: str, *_: object) -> None:
+        self.running.append(name)
+
+    def leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        while self.running.pop() != name:  # the model caught an inner module's exception
+            pass
+        self.output_shapes.setdefault(name, _shape(output))
+
+    def observe(self, operator: Operator, args: Args, kwargs: Kwargs, result: Any) -> None:
+        if not self.running:
+            return
+        self.mult_adds[self.running[-1]] += mult_adds(operator, args, result)
+        if operator.name in ("topk", "argmax", "max") and args[0].dim() > 1:
+            chosen = args[1] if operator.name == "topk" else 1
+            self.routings.add(Routing(self.running[-1], chosen, args[0].shape[-1]))
+
+
+def run_forward(model: EmptyModel, inputs: Inputs | None) -> ForwardPass | None:
+    """Return what ran, up to any failure; or None when there are no inputs to be had."""
+    forward = ForwardPass()
+    model.module.eval()
+    try:
+        with empty_tensors(model.assume, forward.observe), model.running(), torch.no_grad():
+            inputs = inputs or model.inputs("meta")
+            named = {**{str(index): item for index, item in enumerate(inputs.args)}, **inputs.kwargs}
+            forward.input_shapes = {name: shape for name, item in named.items() if (shape := _shape(item))}
+            with watching(model.module, forward):
+                model.module(*inputs.args, **inputs.kwargs)
+    except MissingInputsError as error:
+        model.assume(f"Output shapes and multiply-adds are missing, because {error}")
+        return None
+    except InputError:
+        raise
+    except Exception as error:
+        forward.failure = Failure(forward.running[-1] if forward.running else "", one_line(error))
+    return forward
+
+
+@contextmanager
+def watching(module: nn.Module, watcher: Any) -> Iterator[None]:
+    """Call the watcher's `enter` and `leave`, with the module's name, around every module's forward."""
+    hooks = []
+    for name, layer in module.named_modules():
+        with suppress(RuntimeError):  # TorchScript modules take no hooks
+            hooks.append(layer.register_forward_pre_hook(partial(watcher.enter, name), prepend=True))
+            hooks.append(layer.register_forward_hook(partial(watcher.leave, name)))
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _shape(output: Any, depth: int = 0) -> list[int] | None:
+    """The shape of the first tensor in an output, which by convention is the main one."""
+    if isinstance(output, torch.Tensor):
+        return LayerInfo.calculate_size(output, None)[0]
+    if isinstance(output, torch.distributions.Distribution):
+        return [*output.batch_shape, *output.event_shape]
+    items = output.values() if isinstance(output, Mapping) else output
+    if not isinstance(output, Mapping | list | tuple):
+        items = getattr(output, "__dict__", {}).values()
+    shapes = (_shape(item, depth + 1) for item in items if depth < 4)
+    return next((shape for shape in shapes if shape), None)

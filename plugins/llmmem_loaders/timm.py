@@ -1,0 +1,108 @@
+"""Loads timm's models: a bare name, `name.tag`, a Hub id or a saved folder."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from llmmem import (
+    EmptyModel,
+    InputError,
+    Inputs,
+    Loader,
+    ModelSettings,
+    Registry,
+    Settings,
+    Source,
+    WorkSettings,
+    hookimpl,
+    suggest,
+)
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# Arguments of `create_model` that would fetch or open weights.
+_WEIGHT_ARGUMENTS = {"pretrained", "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"}
+
+
+class TimmModel(EmptyModel):
+    def __init__(self, name: str, settings: Settings, architecture: str, config: dict[str, Any]) -> None:
+        super().__init__(name, settings)
+        self._architecture = architecture
+        self.metadata = config
+
+    def build(self) -> "nn.Module":
+        import timm
+
+        saved = self.metadata.get("pretrained_cfg", self.metadata)
+        arguments = {
+            key: value for key in ("num_classes",) if (value := self.metadata.get(key, saved.get(key))) is not None
+        }
+        arguments |= (self.metadata.get("model_args") or {}) | self.settings[ModelSettings].set
+        if asked := _WEIGHT_ARGUMENTS & set(arguments):
+            raise InputError(f"{self.name} cannot be given {min(asked)}: llmmem sizes the model without its weights.")
+        overlay = {key: saved[key] for key in ("input_size", "fixed_input_size") if saved.get(key)}
+        size = self.settings[WorkSettings].image_size
+        own = timm.models.get_pretrained_cfg(self._architecture, allow_unregistered=True)
+        if size and overlay.get("fixed_input_size", own and own.fixed_input_size):
+            arguments.setdefault("img_size", size)
+        return timm.create_model(self._architecture, pretrained_cfg_overlay=overlay, **arguments)  # type: ignore[no-any-return]
+
+    def inputs(self, device: str) -> Inputs:
+        import torch
+
+        work = self.settings[WorkSettings]
+        if work.input_size:
+            return super().inputs(device)
+        arguments = (self.metadata.get("model_args") or {}) | self.settings[ModelSettings].set
+        channels, *own = getattr(self.module, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
+        size = work.image_size or arguments.get("img_size") or own
+        height, width = (size, size) if isinstance(size, int) else size
+        self.resolved["image_size"] = [height, width]
+        if not work.image_size:
+            self.assume(f"Images are {height}x{width}, this model's own size; --image_size changes that.")
+        channels = arguments.get("in_chans") or getattr(self.module, "in_chans", None) or channels
+        dtype = next(self.module.parameters()).dtype
+        return Inputs((torch.rand(work.micro_batch_size, channels, height, width, dtype=dtype, device=device),))
+
+
+class TimmLoader(Loader):
+    name = "timm"
+    order = 30
+
+    def claims(self, source: Source) -> bool:
+        if source.is_name:
+            import timm
+
+            return bool(timm.is_model(source.text))
+        config = source.config() or {}
+        return "architecture" in config and "model_type" not in config
+
+    def load(self, source: Source, settings: Settings) -> EmptyModel:
+        import timm
+
+        config = {} if source.is_name else source.config() or {}
+        architecture = str(config.get("architecture", source.text))
+        if not re.fullmatch(r"[\w.-]+", architecture) or not timm.is_model(architecture):
+            near = suggest(architecture, timm.list_models())
+            raise InputError(f"timm {timm.__version__} has no {architecture}.{near} If it is new: pip install -U timm")
+        with suppress(RuntimeError):
+            timm.models.get_pretrained_cfg(architecture)
+            return TimmModel(source.text, settings, architecture, config)
+        base = architecture.partition(".")[0]
+        tags = timm.list_pretrained(f"{base}.*")
+        raise InputError(f"timm has no {architecture}.{suggest(architecture, tags)} The name {base} alone also works.")
+
+    def adopt(self, module: "nn.Module", settings: Settings) -> EmptyModel | None:
+        return TimmModel(type(module).__name__, settings, "", {}) if hasattr(module, "pretrained_cfg") else None
+
+    def names(self) -> Iterable[str]:
+        import timm
+
+        return [*timm.list_models(), *timm.list_pretrained()]
+
+
+@hookimpl
+def llmmem_register(registry: Registry) -> None:
+    registry.loaders.append(TimmLoader())

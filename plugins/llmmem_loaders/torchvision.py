@@ -1,0 +1,110 @@
+"""Loads torchvision's models by name: classification, quantizable, detection, segmentation, video and flow."""
+
+import inspect
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from llmmem import (
+    EmptyModel,
+    InputError,
+    Inputs,
+    Loader,
+    ModelSettings,
+    Registry,
+    Settings,
+    Source,
+    WorkSettings,
+    hookimpl,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+VIDEO_FRAMES = 16  # the clip length of torchvision's video references
+FLOW_SIZE = (520, 960)  # the size in torchvision's optical-flow tutorial; these weights state none
+
+
+class TorchvisionModel(EmptyModel):
+    def __init__(self, name: str, settings: Settings) -> None:
+        from torchvision.models import get_model_builder, get_model_weights
+
+        super().__init__(name, settings)
+        self._builder = get_model_builder(name)
+        self._published = get_model_weights(name).DEFAULT
+        self._task = self._builder.__module__.split(".")[2]
+
+    def build(self) -> "nn.Module":
+        arguments = dict(self.settings[ModelSettings].set)
+        if any(arguments.get(key) for key in ("weights", "weights_backbone", "pretrained", "pretrained_backbone")):
+            raise InputError("--set cannot ask for weights: llmmem sizes the model without downloading them.")
+        if "weights_backbone" in inspect.signature(self._builder).parameters:
+            arguments["weights_backbone"] = None  # the default downloads a backbone
+        size = self.settings[WorkSettings].image_size
+        if size and "min_size" not in arguments and self._task == "detection" and not self.name.startswith("ssd"):
+            arguments |= {"min_size": min(size), "max_size": max(size)}  # or the model would resize the image back
+        module: nn.Module = self._builder(**arguments)
+        published = self._published.meta["num_params"]
+        if not self.settings[ModelSettings].set and sum(item.numel() for item in module.parameters()) != published:
+            self.assume(
+                f"Built as get_model() builds it with no weights. With its published weights it has {published:,} "
+                "parameters: they change the auxiliary heads, the norms or the number of classes."
+            )
+        return module
+
+    def inputs(self, device: str) -> Inputs:
+        import torch
+
+        work = self.settings[WorkSettings]
+        if work.input_size:
+            return super().inputs(device)
+        size = work.image_size or self._own_size()
+        self.resolved["image_size"] = list(size)
+        if not work.image_size:
+            self.assume(f"Images are {size[0]}x{size[1]}, this model's usual size; --image_size changes that.")
+        frames = (VIDEO_FRAMES,) if self._task == "video" else ()
+        if frames:
+            self.assume(f"Clips have {VIDEO_FRAMES} frames; --input_size changes that.")
+        dtype = next(self.module.parameters()).dtype
+        images = torch.rand(work.micro_batch_size, 3, *frames, *size, dtype=dtype, device=device)
+        if self._task == "detection":
+            self.assume("No proposal or detection is suppressed, up to the model's own limits: an upper bound.")
+            return Inputs((list(images),))
+        return Inputs((images, images.clone()) if self._task == "optical_flow" else (images,))
+
+    def _own_size(self) -> tuple[int, int]:
+        if self._task == "detection":
+            transform: Any = self.module.transform
+            return transform.fixed_size or (transform.min_size[-1],) * 2
+        transforms = self._published.transforms()
+        size = getattr(transforms, "crop_size", None) or getattr(transforms, "resize_size", None) or FLOW_SIZE
+        if built_for := getattr(self.module, "image_size", None):
+            size = [built_for]
+        return size[0], size[-1]
+
+
+class TorchvisionLoader(Loader):
+    name = "torchvision"
+    order = 20
+
+    def claims(self, source: Source) -> bool:
+        return source.is_name and source.text.lower() in self.names()
+
+    def load(self, source: Source, settings: Settings) -> EmptyModel:
+        return TorchvisionModel(source.text.lower(), settings)
+
+    def names(self) -> Iterable[str]:
+        from torchvision.models import list_models
+
+        return list(list_models())
+
+
+def _keep_every_box(boxes: "Tensor", scores: "Tensor", threshold: float) -> "Tensor":
+    import torch
+
+    return torch.arange(len(boxes), device=boxes.device)
+
+
+@hookimpl
+def llmmem_register(registry: Registry) -> None:
+    registry.loaders.append(TorchvisionLoader())
+    registry.operator_rules["torchvision::nms"] = _keep_every_box

@@ -1,0 +1,136 @@
+"""Valid inputs for a transformers model, worked out from its forward's signature and its config."""
+
+import inspect
+import re
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from llmmem import EmptyModel, InputError, WorkSettings
+from llmmem_loaders.transformers import media
+
+DEFAULT_TOKENS = 2048
+CHOICES = 2
+_LIMIT_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_POSITION_TABLE = re.compile(r"(^|[._])(wpe|pos(ition(s|al)?)?)([._]|$)")
+
+
+class InputMaker:
+    def __init__(self, model: EmptyModel, module: Any) -> None:
+        self.model = model
+        self.module = module
+        self.work = model.settings[WorkSettings]
+        self.config = module.config
+        self.text_config = _text_config(module.config)
+        self.accepts = set(inspect.signature(module.forward).parameters)
+        self._image_plan: tuple[media.ImageLayout, int] | None = None
+        self._image_planned = False
+
+    def make(self, device: str) -> dict[str, Any]:
+        maker = media.MediaMaker(self.model, self.module, self.accepts, device)
+        main = self.module.main_input_name
+        is_text = "input_ids" in self.accepts and (main == "input_ids" or "decoder_input_ids" not in self.accepts)
+        if is_text or not self.accepts & media.NAMES:
+            inputs = self._text_with_media(maker, device)
+        else:
+            inputs = maker.alone(main)
+        if "decoder_input_ids" in self.accepts and getattr(self.config, "is_encoder_decoder", True):
+            inputs["decoder_input_ids"] = self.tokens(device)
+        if type(self.module).__name__.endswith("ForMultipleChoice"):
+            self.model.assume(f"Each question has {CHOICES} choices.")
+            inputs = {key: torch.stack([value] * CHOICES, 1) for key, value in inputs.items()}
+        return inputs
+
+    def tokens(self, device: str, length: int | None = None) -> torch.Tensor:
+        return torch.full((self.work.micro_batch_size, length or self.length()), self._plain_token(), device=device)
+
+    def length(self) -> int:
+        limit, is_learned = self.position_limit()
+        length = self.work.sequence_length or min(DEFAULT_TOKENS, limit or DEFAULT_TOKENS)
+        if limit and length > limit:
+            if is_learned:
+                raise InputError(
+                    f"--sequence_length {length}: {self.model.name} has learned positions for 1 to {limit}."
+                )
+            self.model.assume(f"{length:,} tokens is beyond the {limit:,} that this model is configured for.")
+        if not self.work.sequence_length:
+            self.model.assume(f"Sequences are {length:,} tokens long; --sequence_length changes that.")
+        self.model.resolved["sequence_length"] = length
+        return length
+
+    def position_limit(self) -> tuple[int | None, bool]:
+        """Return the longest sequence, and whether a table of positions makes that a hard limit."""
+        stated = (getattr(self.text_config, key, None) for key in _LIMIT_KEYS)
+        limit = next((value for value in stated if isinstance(value, int) and value > 0), None)
+        for name, layer in self.module.named_modules():
+            is_table = isinstance(layer, nn.Embedding) and _POSITION_TABLE.search(name)
+            if limit and is_table and 0 <= layer.num_embeddings - limit <= 2:
+                # RoBERTa and its kin number positions from just past the padding index.
+                reserved = 0 if layer.padding_idx is None else layer.padding_idx + 1
+                return min(limit, layer.num_embeddings - reserved), True
+        return limit, False
+
+    def _plain_token(self) -> int:
+        configs = (self.config, self.text_config)
+        special = [value for config in configs for key, value in vars(config).items() if "token" in key]
+        return next(token for token in range(5, 100) if token not in special)
+
+    def _text_with_media(self, maker: media.MediaMaker, device: str) -> dict[str, Any]:
+        tokens = self.tokens(device)
+        inputs: dict[str, Any] = {"input_ids": tokens}
+        if "attention_mask" in self.accepts:
+            inputs["attention_mask"] = torch.ones_like(tokens)
+        end = getattr(self.text_config, "eos_token_id", None)
+        if isinstance(end, int) and getattr(self.config, "is_encoder_decoder", False):
+            tokens[:, -1] = end  # classifiers read the last end-of-sequence token
+        placeholder = getattr(self.config, "image_token_id", None) or getattr(self.config, "image_token_index", None)
+        if "pixel_values" in self.accepts and placeholder is None:
+            inputs |= maker.image(maker.layouts()[0])
+        elif "pixel_values" in self.accepts:
+            inputs |= self._image_in_text(maker, tokens, placeholder)
+        if self.accepts & media.AUDIO_NAMES:
+            if hasattr(self.module, "get_audio_features") and hasattr(self.module, "get_text_features"):
+                inputs |= maker.alone("input_features")
+            elif getattr(self.config, "audio_config", True):
+                self.model.assume("The inputs hold no audio, so the audio tower does not run.")
+        return inputs
+
+    def _image_in_text(self, maker: media.MediaMaker, tokens: torch.Tensor, placeholder: Any) -> dict[str, Any]:
+        if not self._image_planned:
+            self._image_plan, self._image_planned = self._plan_image(maker), True
+        if self._image_plan is None or self._image_plan[1] >= tokens.shape[1]:
+            reason = (
+                f"an image takes {self._image_plan[1]:,} tokens" if self._image_plan else "no valid image could be made"
+            )
+            self.model.assume(f"The inputs are text alone, since {reason}. The vision tower does not run.")
+            return {}
+        layout, count = self._image_plan
+        self.model.assume(f"Each sample holds one image, which takes {count:,} of its tokens.")
+        tokens[:, 1 : 1 + count] = placeholder
+        if isinstance(start := getattr(self.config, "vision_start_token_id", None), int):
+            tokens[:, 0] = start
+        marks = [name for name in ("mm_token_type_ids", "token_type_ids") if name in self.accepts]
+        return maker.image(layout) | {name: (tokens == placeholder).long() for name in marks[:1]}
+
+    def _plan_image(self, maker: media.MediaMaker) -> tuple[media.ImageLayout, int] | None:
+        """Ask the model how many tokens an image becomes, trying each way of laying one out."""
+        owners = (self.module, self.module.base_model)
+        encode = next((owner.get_image_features for owner in owners if hasattr(owner, "get_image_features")), None)
+        for layout in maker.layouts() if encode else ():
+            with suppress(Exception), torch.no_grad():
+                assert encode
+                wanted = inspect.signature(encode).parameters
+                options = {key: getattr(self.config, key) for key in wanted if key.startswith("vision_feature")}
+                output = encode(**maker.image(layout, announce=False), **options)
+                features = getattr(output, "pooler_output", output)
+                features = output.last_hidden_state if features is None else features
+                pieces = features if isinstance(features, list | tuple) else [features]
+                return layout, sum(piece.numel() // piece.shape[-1] for piece in pieces) // self.work.micro_batch_size
+        return None
+
+
+def _text_config(config: Any) -> Any:
+    nested = (getattr(config, key, None) for key in ("text_config", "decoder", "language_config", "llm_config"))
+    return next((section for section in nested if hasattr(section, "model_type")), config)

@@ -1,0 +1,148 @@
+"""Images, video and audio in the forms that transformers' processors would produce."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from llmmem import EmptyModel, WorkSettings
+
+AUDIO_NAMES = {"input_features", "input_values"}
+NAMES = {"pixel_values", "pixel_values_videos", *AUDIO_NAMES}
+
+AUDIO_SECONDS = 10
+FRAMES_PER_SECOND = 100  # spectrograms hop by 10 ms
+DEFAULT_SIDE = 224
+PATCHED_SIDE = 448  # for models that take any size
+
+Size = tuple[int, int]
+ImageLayout = Callable[["MediaMaker"], tuple[Size, dict[str, Any]]]
+
+
+def _first(config: Any, *keys: str, default: Any = None) -> Any:
+    return next((value for key in keys if (value := getattr(config, key, None))), default)
+
+
+class MediaMaker:
+    def __init__(self, model: EmptyModel, module: Any, accepts: set[str], device: str) -> None:
+        self.model = model
+        self.accepts = accepts
+        self.device = device
+        self.dtype = module.dtype
+        self.work = model.settings[WorkSettings]
+        self.batch = self.work.micro_batch_size
+        self.config = module.config
+        self.vision = _first(module.config, "vision_config", "encoder", default=module.config)
+        self.channels = _first(self.vision, "num_channels", "in_channels", "in_chans", default=3)
+
+    def alone(self, name: str) -> dict[str, Any]:
+        """Make the inputs of a model that reads no text."""
+        name = name if name in self.accepts & NAMES else min(self.accepts & NAMES)
+        if name in AUDIO_NAMES:
+            return {name: self._random(*self._audio_shape(name))}
+        inputs = self.image(self.layouts()[0])
+        return {name: inputs.pop("pixel_values"), **inputs}
+
+    def image(self, layout: ImageLayout, announce: bool = True) -> dict[str, Any]:
+        size, inputs = layout(self)
+        if announce:
+            self.model.resolved["image_size"] = list(size)
+            if not self.work.image_size:
+                self.model.assume(f"Images are {size[0]}x{size[1]}; --image_size changes that.")
+        return inputs
+
+    def layouts(self) -> list[ImageLayout]:
+        """List the ways that this model may want an image, likeliest first."""
+        fits: dict[ImageLayout, object] = {
+            MediaMaker._patch_grid: "image_grid_thw" in self.accepts,
+            MediaMaker._placed_patches: "image_position_ids" in self.accepts,
+            MediaMaker._flat_patches: "spatial_shapes" in self.accepts,
+            MediaMaker._tiles: getattr(self.config, "image_grid_pinpoints", None),
+            MediaMaker._video: _first(self.vision, "num_frames", "frames_per_clip"),
+            MediaMaker._whole: True,
+            MediaMaker._whole_with_size: "image_sizes" in self.accepts,
+            MediaMaker._one_of_several: True,
+        }
+        return [layout for layout, wanted in fits.items() if wanted]
+
+    def _random(self, *shape: int) -> torch.Tensor:
+        return torch.rand(self.batch, *shape, dtype=self.dtype, device=self.device)
+
+    def _each(self, row: list[int] | Size) -> torch.Tensor:
+        return torch.tensor([list(row)] * self.batch, device=self.device)
+
+    def _size(self, default: int = DEFAULT_SIDE) -> Size:
+        own = _first(self.vision, "image_size", "img_size", "crop_size")
+        if own is None and hasattr(self.config, "num_queries"):
+            own = 800  # detectors take any size, and their processors resize the short side to this
+        size = self.work.image_size or own or default
+        return (size, size) if isinstance(size, int) else (size[0], size[-1])
+
+    def _grid(self, multiple: int, default: int = PATCHED_SIDE) -> tuple[int, int, Size]:
+        patch = self.vision.patch_size
+        size = self.work.image_size or (default, default)
+        rows, columns = (max(1, round(side / patch / multiple)) * multiple for side in size)
+        return rows, columns, (rows * patch, columns * patch)
+
+    def _whole(self) -> tuple[Size, dict[str, Any]]:
+        return self._size(), {"pixel_values": self._random(self.channels, *self._size())}
+
+    def _whole_with_size(self) -> tuple[Size, dict[str, Any]]:
+        size, inputs = self._whole()
+        return size, inputs | {"image_sizes": self._each(size)}
+
+    def _one_of_several(self) -> tuple[Size, dict[str, Any]]:
+        return self._size(), {"pixel_values": self._random(1, self.channels, *self._size())}
+
+    def _video(self) -> tuple[Size, dict[str, Any]]:
+        frames = _first(self.vision, "num_frames", "frames_per_clip")
+        return self._size(), {"pixel_values": self._random(frames, self.channels, *self._size())}
+
+    def _tiles(self) -> tuple[Size, dict[str, Any]]:
+        """A thumbnail, and the image cut into tiles on the best of the model's grids."""
+        from transformers.image_processing_utils import select_best_resolution
+
+        side = self.vision.image_size
+        size = self.work.image_size or (2 * side, 2 * side)
+        height, width = select_best_resolution(size, self.config.image_grid_pinpoints)
+        tiles = 1 + (height // side) * (width // side)
+        return size, {"pixel_values": self._random(tiles, self.channels, side, side), "image_sizes": self._each(size)}
+
+    def _patch_grid(self) -> tuple[Size, dict[str, Any]]:
+        rows, columns, size = self._grid(_first(self.vision, "spatial_merge_size", default=1))
+        width = self.channels * _first(self.vision, "temporal_patch_size", default=1) * self.vision.patch_size**2
+        patches = self._random(rows * columns, width).flatten(0, 1)
+        return size, {"pixel_values": patches, "image_grid_thw": self._each([1, rows, columns])}
+
+    def _placed_patches(self) -> tuple[Size, dict[str, Any]]:
+        pooling = _first(self.vision, "pooling_kernel_size", default=1)
+        budget = _first(self.vision, "default_output_length", default=256)
+        rows, columns, size = self._grid(pooling, int(budget**0.5) * pooling * self.vision.patch_size)
+        index = torch.arange(rows * columns, device=self.device)
+        places = torch.stack([index % columns, index // columns], -1).repeat(self.batch, 1, 1)
+        patches = self._random(rows * columns, self.channels * self.vision.patch_size**2)
+        return size, {"pixel_values": patches, "image_position_ids": places}
+
+    def _flat_patches(self) -> tuple[Size, dict[str, Any]]:
+        side = int(_first(self.vision, "num_patches", default=256) ** 0.5) * self.vision.patch_size
+        rows, columns, size = self._grid(1, side)
+        return size, {
+            "pixel_values": self._random(rows * columns, self.channels * self.vision.patch_size**2),
+            "pixel_attention_mask": torch.ones(self.batch, rows * columns, dtype=torch.long, device=self.device),
+            "spatial_shapes": self._each([rows, columns]),
+        }
+
+    def _audio_shape(self, name: str) -> tuple[int, ...]:
+        audio = _first(self.config, "audio_config", "encoder_config", "encoder", default=self.config)
+        bins = _first(audio, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", default=80)
+        if name == "input_features" and hasattr(audio, "num_mel_bins") and hasattr(audio, "max_source_positions"):
+            return bins, 2 * audio.max_source_positions  # a fixed window, which a strided convolution halves
+        if name == "input_features" and hasattr(audio, "spec_size"):
+            return 1, audio.spec_size**2 // bins, bins
+        if name == "input_values" and hasattr(audio, "num_mel_bins") and hasattr(audio, "time_stride"):
+            return audio.max_length, bins
+        self.model.assume(f"Audio clips last {AUDIO_SECONDS} seconds; --input_size changes that.")
+        if name == "input_features":
+            return AUDIO_SECONDS * FRAMES_PER_SECOND, bins
+        channels = (_first(audio, "audio_channels", default=1),) if hasattr(audio, "codebook_size") else ()
+        return *channels, AUDIO_SECONDS * _first(audio, "sampling_rate", default=16_000)

@@ -1,0 +1,137 @@
+"""A transformers model with no weights."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging
+
+from llmmem import PRECISIONS, EmptyModel, Inputs, ModelSettings, Settings, Source, Weight, WorkSettings
+from llmmem_loaders.transformers import config as configs
+from llmmem_loaders.transformers.inputs import InputMaker
+from llmmem_loaders.transformers.kernels import fused_scans
+
+
+class TransformersModel(EmptyModel):
+    config: Any
+    model_class: Any
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        super().__init__(name, settings)
+        self._input_maker: InputMaker | None = None
+
+    @property
+    def base(self) -> Any:
+        """The transformers model itself, inside any peft wrapper."""
+        module: Any = self.module
+        return module.get_base_model() if hasattr(module, "get_base_model") else module
+
+    def build(self) -> nn.Module:
+        module = self.model_class._from_config(self.config, dtype=self._dtype())
+        _untie_if_saved_apart(module, self.metadata)
+        self.block_types = set(module._no_split_modules or ())
+        return module  # type: ignore[no-any-return]
+
+    def _dtype(self) -> torch.dtype:
+        precision = self.settings[ModelSettings].precision
+        if precision is None:
+            sections = [self.metadata, self.metadata.get("text_config") or {}]
+            stated = [str(section.get(key)) for section in sections for key in ("dtype", "torch_dtype")]
+            short = {long: short for short, long in PRECISIONS.items()}
+            precision = next(
+                (short[name] for name in (item.removeprefix("torch.") for item in stated) if name in short), None
+            )
+            source = "as the config says" if precision else "since the config names no dtype"
+            precision = precision or "fp32"
+            self.assume(f"Weights are {precision}, {source}; --precision changes that.")
+        self.resolved["precision"] = precision
+        return getattr(torch, PRECISIONS[precision])  # type: ignore[no-any-return]
+
+    def cast(self, module: nn.Module) -> nn.Module:
+        """The dtype was set while building. `from_pretrained` then keeps some weights in fp32, so do the same."""
+        model: Any = module
+        kept = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+        if model.config.dtype == torch.float16:
+            kept += getattr(model, "_keep_in_fp32_modules", None) or ()
+        pattern = "|".join(name.replace("*", ".*") for name in kept)
+        for name, parameter in module.named_parameters():
+            if kept and parameter.is_floating_point() and re.search(pattern, name):
+                parameter.data = parameter.data.float()
+        return module
+
+    def describe(self, weights: list[Weight]) -> list[Weight]:
+        head = _output_embeddings(self.base)
+        layers = dict(self.module.named_modules(remove_duplicate=False))
+        described = []
+        for weight in weights:
+            layer = layers[weight.module]
+            if isinstance(layer, Conv1D) and len(weight.shape) == 2:
+                weight = replace(weight, role="linear", transposed=True)
+            elif weight.role == "linear" and layer is head:
+                weight = replace(weight, role="head")
+            elif weight.role == "experts":
+                weight = replace(weight, transposed=getattr(layer, "is_transposed", False))
+            described.append(weight)
+        return described
+
+    @property
+    def input_maker(self) -> InputMaker:
+        self._input_maker = self._input_maker or InputMaker(self, self.base)
+        return self._input_maker
+
+    def inputs(self, device: str) -> Inputs:
+        if self.settings[WorkSettings].input_size:
+            return super().inputs(device)
+        return Inputs((), self.input_maker.make(device))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with fused_scans(self):
+            yield
+
+
+def _output_embeddings(model: Any) -> nn.Module | None:
+    try:
+        return model.get_output_embeddings()  # type: ignore[no-any-return]
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def _untie_if_saved_apart(module: Any, raw: dict[str, Any]) -> None:
+    """Some config classes force tying on, which `from_pretrained` undoes on finding both matrices saved."""
+    head: Any = _output_embeddings(module)
+    if raw.get("tie_word_embeddings") is False and getattr(module.config, "tie_word_embeddings", False) and head:
+        head.weight = nn.Parameter(head.weight.detach().clone())
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def from_source(source: Source, settings: Settings) -> TransformersModel:
+    model = TransformersModel(source.text, settings)
+    with _quiet():
+        model.metadata, model.config, model.model_class = configs.resolve(source, settings[ModelSettings], model.assume)
+    return model
+
+
+def from_module(module: Any, settings: Settings) -> TransformersModel:
+    model = TransformersModel(type(module).__name__, settings)
+    model.config = module.config
+    model.block_types = set(getattr(module, "_no_split_modules", None) or ())
+    # Other implementations call kernels that need a real GPU; the shapes are the same.
+    for config in {id(layer.config): layer.config for layer in module.modules() if hasattr(layer, "config")}.values():
+        if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
+            config._attn_implementation = "sdpa" if getattr(module, "_supports_sdpa", False) else "eager"
+    return model

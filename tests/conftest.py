@@ -1,0 +1,53 @@
+import gc
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+
+from llmmem.cli.main import main
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs in parallel processes
+gc.set_threshold(100_000)  # importing torch and transformers is much slower at the default
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def is_refused(self, *words):
+        """Bad input: exit 2, nothing on stdout, and one line that holds these words."""
+        assert (self.status, self.out) == (2, ""), self
+        assert self.err.count("\n") == 1, self.err
+        for word in words:
+            assert word in self.err
+        return True
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*words):
+        capsys.readouterr()
+        status = main([str(word) for word in words])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Write a config into a folder of its own, and return the folder."""
+
+    def save(config, name="model", file="config.json"):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / file).write_text(json.dumps(config))
+        return str(tmp_path / name)
+
+    return save

@@ -1,0 +1,90 @@
+import subprocess
+import sys
+from importlib.metadata import EntryPoint, entry_points
+
+import pytest
+
+from llmmem.plugins import Plugins
+from samples import LLAMA
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["sumary"], "Did you mean summary"),
+        (["summary"], "Name a model"),
+        (["summary", "a", "-pm", "b"], "Name one model"),
+        (["summary", "resnet50", "--batchsize", "2"], "Did you mean --batch_size"),
+        (["summary", "resnet50", "--batch_size", "0"], "--micro_batch_size 0: expected greater than 0"),
+        (["summary", "resnet50", "--sequence_length", "long"], "such as 2048 or 8k"),
+        (["summary", "resnet50", "--precision", "fp64"], "'fp32', 'bf16' or 'fp16'"),
+        (["summary", "resnet50", "--dtypes", "int3"], "--dtypes int3 is not known"),
+        (["summary", "resnet50", "--set", "classes"], "KEY=VALUE"),
+        (["summary", "resnet50", "--depth", "0"], "1 or more"),
+        (["summary", "resnet50", "--library_name", "keras"], "torchvision, timm, transformers"),
+        (["summary", "resnet5O", "--library_name", "torchvision"], "resnet50"),
+        (["summary", "./no/such/folder"], "was not found"),
+    ],
+)
+def test_bad_input_gets_one_message(cli, words, message):
+    assert cli(*words).is_refused(message)
+
+
+def test_debug_adds_the_traceback(cli):
+    assert "Traceback" in cli("summary", "./nothing", "-l", "debug").err
+
+
+def test_flags_take_hyphens_aliases_and_units(cli, saved):
+    document = cli("summary", saved(LLAMA), "--sequence-length=1k", "--batch-size", "3", "--json").json
+    assert document["layers"][0]["output_shape"] == [3, 1024, 1024]
+    assert (document["settings"]["sequence_length"], document["settings"]["precision"]) == (1024, "fp32")
+
+
+def test_help_and_flag_errors_import_no_torch():
+    program = (
+        "import sys; from llmmem.cli.main import main; "
+        "lines = ('--help', 'summary --help', 'plugins', 'summary x --batch_size 0'); "
+        "statuses = [main(line.split()) for line in lines]; "
+        "assert statuses == [0, 0, 0, 2] and 'torch' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "--trust_remote_code" in done.stdout
+
+
+def test_the_installed_program_reads_a_config_from_standard_input():
+    config = (
+        '{"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_layer": 1, "vocab_size": 16, "torch_dtype": "float16"}'
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "llmmem", "summary", "-"], input=config, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert f"{16 * 8 + 1024 * 8 + 12 * 64 + 13 * 8 + 16:,} (all trainable)" in done.stdout
+
+
+def test_plugins_lists_distributions_and_hooks(cli):
+    listed = {plugin["name"]: plugin for plugin in cli("plugins", "--json").json["plugins"]}
+    assert (listed["timm"]["distribution"], listed["timm"]["hooks"]) == ("llmmem", ["llmmem_register"])
+    assert [name for name, plugin in listed.items() if plugin["error"]] == []
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import a_package_that_is_absent",
+        "import sys; sys.exit(1)",
+        "import llmmem\n@llmmem.hookimpl\ndef llmmem_register(registry):\n    registry.loaders.clear(); 1 / 0",
+        "import llmmem\n@llmmem.hookimpl\ndef llmmem_regsiter(registry): pass",
+        "import llmmem\n@llmmem.hookimpl\ndef llmmem_register(registry): registry.settings.append(llmmem.WorkSettings)",
+    ],
+)
+def test_a_broken_plugin_is_named_and_the_rest_work(code, tmp_path, monkeypatch, caplog):
+    (tmp_path / "broken_plugin.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "broken_plugin", raising=False)
+    found = Plugins([EntryPoint("mine", "broken_plugin", "llmmem"), *entry_points(group="llmmem")])
+    sys.modules.pop("broken_plugin", None)
+    assert [plugin.name for plugin in found.installed if plugin.error] == ["mine"]
+    assert "Plugin mine" in caplog.text
+    assert {"torchvision", "checkpoint"} <= {loader.name for loader in found.registry.loaders}
