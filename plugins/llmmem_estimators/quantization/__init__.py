@@ -1,0 +1,21 @@
+"""How quantized weights are stored. No quantization library is imported."""
+
+from llmmem import EmptyModel, Registry, hookimpl
+from llmmem_estimators.quantization import formats, live
+from llmmem_estimators.quantization.prepare import quantize
+from llmmem_estimators.quantization.settings import QLoraSettings, QuantizationSettings
+
+__all__ = ["QLoraSettings", "QuantizationSettings"]
+
+
+@hookimpl
+def llmmem_register(registry: Registry) -> None:
+    registry.settings += [QuantizationSettings, QLoraSettings]
+    registry.packed_layer_readers.append(live.read_packed_layer)
+    registry.weight_formats |= formats.BUILT_IN
+
+
+@hookimpl
+def llmmem_prepare(model: EmptyModel, stage: str) -> None:
+    if stage == "quantize":
+        quantize(model)
