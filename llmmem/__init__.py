@@ -1,33 +1,80 @@
 """How much GPU memory a model needs, and whether a job fits. These names are the whole public interface."""
 
+from llmmem.engine import estimate_inference, estimate_training
 from llmmem.errors import InputError, UntrustedCodeError, one_line, suggest
+from llmmem.estimate import Estimate
+from llmmem.hardware import Hardware
 from llmmem.hookspecs import hookimpl
-from llmmem.model import EmptyModel, Inputs, Loader
-from llmmem.registry import Registry
-from llmmem.settings import PRECISIONS, ModelSettings, Settings, SettingsGroup, SummarySettings, WorkSettings
+from llmmem.layers import ancestors, find_blocks
+from llmmem.layout import Layout, require_divisor
+from llmmem.model import CacheLayer, EmptyModel, Inputs, Loader
+from llmmem.plugins import registered
+from llmmem.registry import OptimizerRule, Registry, look_up
+from llmmem.run import Run
+from llmmem.settings import (
+    PRECISIONS,
+    CardSettings,
+    InferSettings,
+    ModelSettings,
+    ParallelSettings,
+    Settings,
+    SettingsGroup,
+    ShardingSettings,
+    StepSettings,
+    SummarySettings,
+    TrainSettings,
+    WorkSettings,
+)
 from llmmem.sources import Source, open_source
 from llmmem.summarize import Summary, summary
+from llmmem.timeline import Allocation, Event, Free, Mark, Timeline
+from llmmem.units import format_bytes
 from llmmem.weights import Weight
 
 __all__ = [
     "PRECISIONS",
+    "Allocation",
+    "CacheLayer",
+    "CardSettings",
     "EmptyModel",
+    "Estimate",
+    "Event",
+    "Free",
+    "Hardware",
+    "InferSettings",
     "InputError",
     "Inputs",
+    "Layout",
     "Loader",
+    "Mark",
     "ModelSettings",
+    "OptimizerRule",
+    "ParallelSettings",
     "Registry",
+    "Run",
     "Settings",
     "SettingsGroup",
+    "ShardingSettings",
     "Source",
+    "StepSettings",
     "Summary",
     "SummarySettings",
+    "Timeline",
+    "TrainSettings",
     "UntrustedCodeError",
     "Weight",
     "WorkSettings",
+    "ancestors",
+    "estimate_inference",
+    "estimate_training",
+    "find_blocks",
+    "format_bytes",
     "hookimpl",
+    "look_up",
     "one_line",
     "open_source",
+    "registered",
+    "require_divisor",
     "suggest",
     "summary",
 ]

@@ -9,8 +9,13 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    from llmmem.estimate import Estimate
+    from llmmem.hardware import Hardware
+    from llmmem.model import EmptyModel
     from llmmem.registry import Registry
+    from llmmem.run import Run
     from llmmem.settings import Settings
+    from llmmem.timeline import Timeline
     from llmmem.weights import Weight
 
 hookspec = pluggy.HookspecMarker("llmmem")
@@ -28,3 +33,40 @@ def llmmem_model_states(weights: Sequence["Weight"], dtype: str, settings: "Sett
 
     `weights` are the model's records as that row stores them.
     """
+
+
+@hookspec
+def llmmem_prepare(model: "EmptyModel", stage: str) -> None:
+    """Change the model before it runs. Called for each stage in turn: `split`, `quantize`, `adapt`, `checkpoint`.
+
+    Change `model.module`, whose new tensors are empty too, or replace `model.weights`. After each stage the core
+    gives the module the records' dtypes and `trainable` flags where you changed those, then reads the records afresh.
+    """
+
+
+@hookspec(firstresult=True)
+def llmmem_timeline(model: "EmptyModel", job: str, hardware: "Hardware") -> "Timeline | None":
+    """Return a finished timeline for work that is not traced, such as a formula's or another runtime's; or None.
+
+    The next three hooks are then skipped.
+    """
+
+
+@hookspec(firstresult=True)
+def llmmem_step(model: "EmptyModel", run: "Run") -> bool | None:
+    """Do the work of `run.job` with ordinary torch code on `run.device`, and return True; or None to pass."""
+
+
+@hookspec(firstresult=True)
+def llmmem_ranks(model: "EmptyModel", timeline: "Timeline", hardware: "Hardware") -> "list[Timeline] | None":
+    """Deal the traced timeline out to the GPUs that differ, such as a pipeline's stages; or return None."""
+
+
+@hookspec
+def llmmem_adjust(model: "EmptyModel", timeline: "Timeline", hardware: "Hardware") -> None:
+    """Rewrite one GPU's timeline in place, as sharding or offloading would change it."""
+
+
+@hookspec
+def llmmem_finish(model: "EmptyModel", estimate: "Estimate", hardware: "Hardware") -> None:
+    """Add answers to a finished estimate: JSON keys in `estimate.details`, and sentences in `estimate.findings`."""

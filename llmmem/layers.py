@@ -48,6 +48,11 @@ def ancestors(name: str) -> list[str]:
     return found
 
 
+def folded_name(name: str) -> str:
+    """Return the name that a module shares with its twins in the other blocks: `layers.*.mlp`."""
+    return ".".join("*" if part.isdecimal() else part for part in name.split("."))
+
+
 def types_from_names(weights: Sequence[Weight]) -> dict[str, str]:
     """Stand in for the module tree when only the tensors' names are known."""
     return {module: "" for weight in weights for module in reversed(ancestors(weight.name))}

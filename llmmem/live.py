@@ -101,7 +101,8 @@ def _library(thing: object) -> str:
 
 def empty_like(tensor: torch.Tensor) -> torch.Tensor:
     if nn.parameter.is_lazy(tensor):
-        return type(tensor)(requires_grad=tensor.requires_grad, device="meta", dtype=tensor.dtype)  # type: ignore[call-overload,no-any-return]
+        kind: Any = type(tensor)
+        return kind(tensor.requires_grad, "meta", tensor.dtype)  # type: ignore[no-any-return]
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), tensor.requires_grad)
     if tensor.is_meta or tensor.layout != torch.strided or tensor.nbytes > _MAX_KEPT_BYTES:

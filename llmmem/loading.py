@@ -1,7 +1,6 @@
 """From what the user named to an empty model."""
 
 import os
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from llmmem.errors import InputError, NotFoundError, UntrustedCodeError, one_line, suggest
@@ -10,27 +9,36 @@ from llmmem.plugins import plugins
 from llmmem.registry import look_up
 from llmmem.settings import ModelSettings, Settings
 from llmmem.sources import Source, open_source
-from llmmem.weights import Weight
 
 if TYPE_CHECKING:
     from torch import nn
 
 
 def load(
-    model: "str | os.PathLike[str] | nn.Module", settings: Settings, *, headers_will_do: bool = False
+    model: "str | os.PathLike[str] | nn.Module",
+    settings: Settings,
+    *,
+    inputs: object = None,
+    device: str = "meta",
+    headers_will_do: bool = False,
 ) -> EmptyModel:
     """With `headers_will_do`, a model whose code is not trusted is read from its checkpoint instead."""
-    if not isinstance(model, str | os.PathLike):
-        return _adopt(model, settings)
-    source = open_source(os.fspath(model), settings[ModelSettings])
+    if isinstance(model, str | os.PathLike):
+        empty = _resolve(open_source(os.fspath(model), settings[ModelSettings]), settings, headers_will_do)
+        if empty.has_module:
+            build(empty, device)
+    else:
+        empty = _adopt(model, settings)
+    empty.given_inputs = inputs
+    return empty
+
+
+def _resolve(source: Source, settings: Settings, headers_will_do: bool) -> EmptyModel:
     try:
-        empty = _load_source(source, settings, headers_will_do)
+        return _load_source(source, settings, headers_will_do)
     except NotFoundError as error:
         names = [name for loader in _loaders(settings) for name in loader.names()] if source.is_name else []
         raise NotFoundError(f"{error}{suggest(source.text, names)}") from error
-    if empty.has_module:
-        build(empty)
-    return empty
 
 
 def _loaders(settings: Settings) -> list[Loader]:
@@ -85,44 +93,27 @@ def _unclaimed(source: Source, loaders: list[Loader]) -> InputError:
     )
 
 
-def build(model: EmptyModel) -> None:
-    """Construct the model's module on the meta device, and record its weights."""
-    import torch
-
-    from llmmem.trace import values
-    from llmmem.trace.empty import empty_tensors
+def build(model: EmptyModel, device: str = "meta") -> None:
+    """Construct the model's module, and record its weights. On a real device they have their initial values."""
+    from llmmem.records import record_weights
+    from llmmem.trace.empty import building
 
     try:
-        with empty_tensors(lambda _: None, building=True), torch.device("meta"):
-            model.module = model.cast(model.build()).to("meta")
+        with building(device):
+            model.module = model.cast(model.build()).to(device)
     except InputError:
         raise
     except Exception as error:
         cure = "Check the values given to --set" if model.settings[ModelSettings].set else "Check its config or code"
         raise InputError(f"{model.name} could not be built ({one_line(error)}). {cure}.") from error
-    for parameter in model.module.parameters():
-        if not torch.nn.parameter.is_lazy(parameter):
-            values.forget(parameter)  # initial values say nothing about trained ones
     record_weights(model)
-
-
-def record_weights(model: EmptyModel) -> None:
-    """Bring the records up to date with the module, keeping the formats of the weights that are quantized."""
-    from llmmem.records import mark_head, read_weights
-
-    stored = {weight.name: weight for weight in model.weights if weight.format}
-    weights = mark_head(model.describe(read_weights(model.module)))
-    model.weights = [_stored_as(weight, stored.get(weight.name)) for weight in weights]
-
-
-def _stored_as(weight: Weight, stored: Weight | None) -> Weight:
-    return weight.quantized(stored.format, stored.parts) if stored and stored.format else weight
 
 
 def _adopt(original: "nn.Module", settings: Settings) -> EmptyModel:
     from torch import nn
 
     from llmmem.live import empty_twin
+    from llmmem.records import record_weights, remember_storage
     from llmmem.trace.empty import empty_tensors
 
     if not isinstance(original, nn.Module):
@@ -136,6 +127,23 @@ def _adopt(original: "nn.Module", settings: Settings) -> EmptyModel:
             break
     with empty_tensors(model.assume):
         model.module = EmptyModel.cast(model, twin)
-    model.weights = [replace(weight, name=name) for name, weight in packed.items()]
+    for name, weight in packed.items():
+        remember_storage(twin.get_parameter(name), weight)
     record_weights(model)
     return model
+
+
+def prepare(model: EmptyModel, device: str = "meta") -> None:
+    """Let the plugins split, quantize, adapt and checkpoint the model."""
+    for stage in ("split", "quantize", "adapt", "checkpoint"):
+        if not model.has_module:
+            plugins().hook.llmmem_prepare(model=model, stage=stage)
+            continue
+        from llmmem.records import apply_records, record_weights
+        from llmmem.trace.empty import building
+
+        before = list(model.weights)
+        with building(device):
+            plugins().hook.llmmem_prepare(model=model, stage=stage)
+            apply_records(model, before)
+        record_weights(model)

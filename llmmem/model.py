@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from llmmem.errors import MissingInputsError
+from llmmem.hardware import Hardware
+from llmmem.run import Run
 from llmmem.settings import PRECISIONS, ModelSettings, Settings, WorkSettings
 from llmmem.sources import Source
 from llmmem.weights import Weight
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 
 @dataclass
@@ -21,6 +23,20 @@ class Inputs:
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CacheLayer:
+    """What one layer keeps for each sequence during generation."""
+
+    elements_per_token: int
+    """Keys and values, over all heads. 0 for a layer with only a fixed state, or one that shares another's cache."""
+    heads: int
+    """The KV heads, which tensor parallelism can divide. 1 for a latent cache."""
+    window: int | None = None
+    """The most tokens that it needs to keep."""
+    state_bytes: int = 0
+    """Recurrent and convolution state, which does not grow."""
 
 
 class EmptyModel:
@@ -43,6 +59,10 @@ class EmptyModel:
         """Class names of the modules that cannot be split across devices. Left empty, structure decides."""
         self.metadata: dict[str, Any] = {}
         """The model's config or header, as plain data."""
+        self.language_head: str | None = None
+        """The name of the module that turns hidden states into scores over a vocabulary."""
+        self.given_inputs: object = None
+        """Example inputs from the caller of the Python API, which `inputs` must prefer."""
         self.assumptions: list[str] = []
         self.resolved: dict[str, Any] = {}
         """The values that the model chose for settings that the user left open."""
@@ -71,7 +91,10 @@ class EmptyModel:
     def inputs(self, device: str) -> Inputs:
         """Make valid inputs on `device`. By default: one tensor for each shape in `--input_size`."""
         from llmmem.inputs import input_dtypes, inputs_of_size
+        from llmmem.live import given_inputs
 
+        if self.given_inputs is not None:
+            return given_inputs(self.given_inputs)
         work = self.settings[WorkSettings]
         if work.input_size is None:
             raise MissingInputsError(f"{self.name} does not say what it takes: give --input_size, such as 1,3,224,224.")
@@ -82,8 +105,39 @@ class EmptyModel:
         self._input_dtypes = self._input_dtypes or input_dtypes(self.module, shapes, device)
         return inputs_of_size(shapes, self._input_dtypes, device)
 
-    def running(self) -> AbstractContextManager[object]:
-        """A context held while the empty model runs, for changes to its library that must be undone afterwards."""
+    def training_inputs(self, device: str) -> Inputs:
+        """Make the inputs of a training step: with labels, if the model works out its own loss."""
+        return self.inputs(device)
+
+    def training_options(self, keep_outputs: bool) -> dict[str, Any]:
+        """Return keyword arguments that the forward pass takes only in training."""
+        return {}
+
+    def loss(self, outputs: Any) -> "Tensor":
+        """By default: the sum of any scalar outputs, else cross-entropy on each output."""
+        from llmmem.training import default_loss
+
+        return default_loss(self, outputs)
+
+    def enable_checkpointing(self) -> None:
+        """By default: wrap each repeated block in `torch.utils.checkpoint`."""
+        from llmmem.training import checkpoint_blocks
+
+        checkpoint_blocks(self)
+
+    def cache_layers(self) -> list[CacheLayer]:
+        """Describe what generation keeps, layer by layer. Empty for a model that does not generate."""
+        return []
+
+    def generate(self, run: Run, new_tokens: int) -> None:
+        """Run the prompt and `new_tokens` decode steps. Only called if `cache_layers` returns any."""
+        raise NotImplementedError
+
+    def running(self, hardware: Hardware | None) -> AbstractContextManager[object]:
+        """A context held while the empty model runs, for changes to its library that must be undone afterwards.
+
+        `hardware` is None in a summary, where only shapes matter.
+        """
         return nullcontext()
 
 

@@ -80,3 +80,8 @@ def _check_settings_differ(registry: Registry) -> None:
 @cache
 def plugins() -> Plugins:
     return Plugins(list(entry_points(group="llmmem")))
+
+
+def registered() -> Registry:
+    """Return what all the plugins have registered."""
+    return plugins().registry

@@ -5,14 +5,49 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from llmmem.model import EmptyModel
+from llmmem.trace import values
 from llmmem.weights import Role, Weight
+
+_STORED = "llmmem_stored"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def read_weights(module: nn.Module) -> list[Weight]:
+def record_weights(model: EmptyModel) -> None:
+    """Bring the records up to date with the module."""
+    for parameter in model.module.parameters():
+        if parameter.is_meta and not nn.parameter.is_lazy(parameter):
+            values.forget(parameter)  # initial values say nothing about trained ones
+    model.weights = _mark_head(model.describe(_read_weights(model.module)))
+
+
+def tensors_by_name(module: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+
+
+def remember_storage(tensor: torch.Tensor, weight: Weight) -> None:
+    """A split or quantized weight stays whole in the module. Its record rides on the tensor, to survive a renaming."""
+    setattr(tensor, _STORED, weight if weight.format or weight.split > 1 else None)
+
+
+def apply_records(model: EmptyModel, before: list[Weight]) -> None:
+    """Carry the records that a plugin changed over to the module."""
+    unchanged = set(map(id, before))
+    changed = [weight for weight in model.weights if id(weight) not in unchanged]
+    tensors = tensors_by_name(model.module) if changed else {}
+    for weight in changed:
+        tensor = tensors[weight.name]
+        remember_storage(tensor, weight)
+        if weight.dtype != dtype_name(tensor.dtype):
+            tensor.data = tensor.data.to(getattr(torch, weight.dtype))
+        if not weight.is_buffer:
+            tensor.requires_grad_(weight.trainable)
+
+
+def _read_weights(module: nn.Module) -> list[Weight]:
     """Tensors are told apart by identity: on the meta device every data pointer is the same."""
     records: dict[int, Weight] = {}
     for path, layer in module.named_modules(remove_duplicate=False):
@@ -28,7 +63,7 @@ def read_weights(module: nn.Module) -> list[Weight]:
 
 
 def _record(name: str, tensor: torch.Tensor, layer: nn.Module, is_buffer: bool) -> Weight:
-    return Weight(
+    record = Weight(
         name=name,
         shape=tuple(tensor.shape),
         dtype=dtype_name(tensor.dtype),
@@ -37,6 +72,10 @@ def _record(name: str, tensor: torch.Tensor, layer: nn.Module, is_buffer: bool) 
         trainable=tensor.requires_grad,
         is_buffer=is_buffer,
     )
+    if stored := getattr(tensor, _STORED, None):
+        parts = stored.parts if stored.format else (stored.count * tensor.element_size(),)
+        return replace(record, shape=stored.shape, split=stored.split, format=stored.format, parts=parts)
+    return record
 
 
 def _role(name: str, tensor: torch.Tensor, layer: nn.Module) -> Role:
@@ -49,7 +88,7 @@ def _role(name: str, tensor: torch.Tensor, layer: nn.Module) -> Role:
     return "linear" if isinstance(layer, nn.Linear) else "other"
 
 
-def mark_head(weights: list[Weight]) -> list[Weight]:
+def _mark_head(weights: list[Weight]) -> list[Weight]:
     """With no better word from the loader, the head is the last layer, if that is linear."""
     last = next((weight.module for weight in reversed(weights) if not weight.is_buffer), None)
     if not last or any(weight.role == "head" for weight in weights):

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from llmmem.errors import InputError, suggest
-from llmmem.model import Loader
+from llmmem.model import EmptyModel, Loader
+from llmmem.run import Run
 from llmmem.settings import CORE_GROUPS, Settings, SettingsGroup
 from llmmem.weights import Weight
 
@@ -20,6 +21,9 @@ WeightFormat = Callable[[Sequence[Weight], Settings], list[Weight]]
 PackedLayerReader = Callable[["nn.Module"], "tuple[nn.Module, Weight] | None"]
 """Given a live layer with a packed `weight`, returns a dense twin on the meta device and that weight's record."""
 
+OptimizerRule = Callable[[list[dict[str, Any]], EmptyModel, Run], Any]
+"""Given torch's parameter groups, returns an object with an optimizer's `step()` and `state`."""
+
 Named = TypeVar("Named")
 
 
@@ -30,6 +34,9 @@ class Registry:
     loaders: list[Loader] = field(default_factory=list)
     settings: list[type[SettingsGroup]] = field(default_factory=lambda: list(CORE_GROUPS))
     weight_formats: dict[str, WeightFormat] = field(default_factory=dict)
+    engines: dict[str, str] = field(default_factory=dict)
+    """What `--engine` accepts, each with a few words about it."""
+    optimizers: dict[str, OptimizerRule] = field(default_factory=dict)
     packed_layer_readers: list[PackedLayerReader] = field(default_factory=list)
     operator_rules: dict[str, Callable[..., Any]] = field(default_factory=dict)
     """Stand-ins for operators that cannot run on meta tensors, by a name such as `torchvision::nms`."""

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
 from llmmem.errors import InputError, suggest
-from llmmem.units import parse_tokens
+from llmmem.units import parse_size, parse_tokens
 
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -108,7 +108,96 @@ class SummarySettings(SettingsGroup):
     num_gpus: Count = Field(1, description="add model states per GPU under ZeRO 1, 2 and 3")
 
 
-CORE_GROUPS: tuple[type[SettingsGroup], ...] = (ModelSettings, WorkSettings, SummarySettings)
+class StepSettings(SettingsGroup):
+    title = "work"
+    commands = ("train", "infer")
+
+    padded: bool = Field(False, description="samples differ in length, so attention needs a mask")
+    attention: Literal["sdpa", "flash", "eager"] | None = Field(None, description="(default: the model's own)")
+
+
+def _refuse_fp8(value: object) -> object:
+    if value == "fp8":
+        raise ValueError("fp8 training is not modelled; it accepts no, bf16 or fp16")
+    return _parse_precision(value)
+
+
+class TrainSettings(SettingsGroup):
+    title = "training"
+    commands = ("train",)
+
+    framework: Literal["trainer", "torch", "megatron", "nanotron"] | None = Field(
+        None, description="whose loop and defaults (default: trainer for transformers' models, else torch)"
+    )
+    mixed_precision: Annotated[Literal["no", "bf16", "fp16"], BeforeValidator(_refuse_fp8)] = Field(
+        "no", description="autocast the forward pass to this dtype"
+    )
+    gradient_checkpointing: bool = Field(False, description="recompute each block's activations during backward")
+    gradient_accumulation_steps: Count = Field(1, description="micro-batches in each optimizer step")
+
+
+class CardSettings(SettingsGroup):
+    title = "card"
+    commands = ("train", "infer")
+
+    gpu: Annotated[str, BeforeValidator(str)] | None = Field(
+        None, description="a card from llmmem gpus, local for this machine's, or cpu for CPU kernels"
+    )
+    gpu_memory: Annotated[int, BeforeValidator(parse_size)] | None = Field(
+        None, description="usable memory, such as 24GiB, in place of the card's"
+    )
+    misc_mem_gib: float = Field(0, ge=0, le=2**20, description="GiB that other programs hold on the card")
+    expandable_segments: bool = Field(False, description="as PYTORCH_ALLOC_CONF=expandable_segments:True")
+
+
+class InferSettings(SettingsGroup):
+    title = "inference"
+    commands = ("infer",)
+
+    engine: Annotated[str, BeforeValidator(lambda name: str(name).lower())] = Field(
+        "transformers", description="transformers, vllm or llama.cpp"
+    )
+    new_tokens: Tokens | None = Field(None, description="tokens to generate after the prompt")
+    total_sequence_length: Tokens | None = Field(None, description="the prompt and the new tokens together")
+    kv_dtype: str | None = Field(None, description="the KV cache's dtype (default: the one that the model computes in)")
+
+
+class ParallelSettings(SettingsGroup):
+    title = "many GPUs"
+    commands = ("train", "infer")
+
+    num_gpus: Count | None = Field(None, description="GPUs in all (default: as many as the degrees below need)")
+    gpus_per_node: Count = Field(8, description="GPUs in each machine")
+    tp: Count = Field(1, description="tensor-parallel degree")
+    pp: Count = Field(1, description="pipeline stages")
+
+
+class ShardingSettings(SettingsGroup):
+    title = "many GPUs"
+    commands = ("train",)
+
+    dp: Count | None = Field(None, description="data-parallel degree (default: the GPUs that are left)")
+    cp: Count = Field(1, description="context-parallel degree")
+    ep: Count = Field(1, description="expert-parallel degree")
+    sequence_parallel: bool = Field(False, description="with --tp, also split the activations between the layers")
+    zero_stage: int | None = Field(
+        None, ge=0, le=3, description="DeepSpeed ZeRO's stage; under megatron or nanotron, 1 shards the optimizer"
+    )
+    fsdp: int | None = Field(None, ge=1, le=2, description="shard with this version of FSDP")
+    offload: Literal["optimizer", "all"] | None = Field(None, description="keep these on the host, under ZeRO or FSDP")
+
+
+CORE_GROUPS = (
+    ModelSettings,
+    WorkSettings,
+    SummarySettings,
+    StepSettings,
+    CardSettings,
+    TrainSettings,
+    InferSettings,
+    ParallelSettings,
+    ShardingSettings,
+)
 
 Group = TypeVar("Group", bound=SettingsGroup)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from llmmem.experts import active_parameters
 from llmmem.layers import Failure, Layer, Piece, find_blocks, largest, make_layers, types_from_names
-from llmmem.loading import load, record_weights
+from llmmem.loading import load, prepare
 from llmmem.model import EmptyModel
 from llmmem.plugins import plugins
 from llmmem.registry import look_up
@@ -60,8 +60,9 @@ def summarize(model: Any, values: dict[str, Any], inputs: object = None, *, run:
     settings = plugins().settings("summary", values)
     for dtype in settings[SummarySettings].dtypes:
         look_up(plugins().registry.weight_formats, dtype, "--dtypes")
-    empty = load(model, settings, headers_will_do=True)
-    types, forward = _walk(empty, inputs, run) if empty.has_module else (types_from_names(empty.weights), None)
+    empty = load(model, settings, inputs=inputs, headers_will_do=True)
+    prepare(empty)
+    types, forward = _walk(empty, run) if empty.has_module else (types_from_names(empty.weights), None)
     weights = empty.weights
     layers = make_layers(types, weights, forward.output_shapes if forward else {}, forward.mult_adds if forward else {})
     parameters = [weight for weight in weights if not weight.is_buffer]
@@ -88,14 +89,14 @@ def summarize(model: Any, values: dict[str, Any], inputs: object = None, *, run:
     )
 
 
-def _walk(model: EmptyModel, inputs: object, run: bool) -> "tuple[dict[str, str], ForwardPass | None]":
+def _walk(model: EmptyModel, run: bool) -> "tuple[dict[str, str], ForwardPass | None]":
     from torch.nn.parameter import is_lazy
 
-    from llmmem.live import given_inputs
+    from llmmem.records import record_weights
     from llmmem.walk import module_types, run_forward
 
     lazy = any(map(is_lazy, model.module.parameters()))
-    forward = run_forward(model, None if inputs is None else given_inputs(inputs)) if run or lazy else None
+    forward = run_forward(model) if run or lazy else None
     if lazy:
         record_weights(model)
         if any(map(is_lazy, model.module.parameters())):
@@ -106,7 +107,7 @@ def _walk(model: EmptyModel, inputs: object, run: bool) -> "tuple[dict[str, str]
 def _active_parameters(model: EmptyModel, forward: "ForwardPass | None") -> int:
     active = active_parameters(model.weights, forward.routings if forward else ())
     everything = active_parameters(model.weights, ())
-    if active == everything and any(weight.role == "experts" for weight in model.weights):
+    if active == everything and any(".experts." in weight.name for weight in model.weights):
         model.assume("No routing was seen, so every expert counts as active.")
     return active
 

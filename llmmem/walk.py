@@ -16,7 +16,7 @@ from torchinfo.layer_info import LayerInfo
 from llmmem.errors import InputError, MissingInputsError, one_line
 from llmmem.experts import Routing
 from llmmem.layers import Failure
-from llmmem.model import EmptyModel, Inputs
+from llmmem.model import EmptyModel
 from llmmem.trace.empty import empty_tensors, undisturbed
 from llmmem.trace.mult_adds import mult_adds
 from llmmem.trace.operators import Args, Kwargs, Operator
@@ -27,7 +27,8 @@ def module_types(module: nn.Module) -> dict[str, str]:
     # torchinfo's own counts are wrong for shared and packed weights, and it raises on an unusual `kernel_size`.
     with undisturbed(), mock.patch.multiple(LayerInfo, calculate_num_params=_skip, get_kernel_size=_skip):
         walked = torchinfo.summary(module, verbose=0, device="meta").summary_list
-    types, path = {}, []
+    types = {}
+    path: list[str] = []
     for info in walked:
         path[info.depth :] = [info.var_name]
         types[".".join(path[1:])] = info.class_name
@@ -64,13 +65,13 @@ class ForwardPass:
             self.routings.add(Routing(self.running[-1], chosen, args[0].shape[-1]))
 
 
-def run_forward(model: EmptyModel, inputs: Inputs | None) -> ForwardPass | None:
+def run_forward(model: EmptyModel) -> ForwardPass | None:
     """Return what ran, up to any failure; or None when there are no inputs to be had."""
     forward = ForwardPass()
     model.module.eval()
     try:
-        with empty_tensors(model.assume, forward.observe), model.running(), torch.no_grad():
-            inputs = inputs or model.inputs("meta")
+        with empty_tensors(model.assume, forward.observe), model.running(None), torch.no_grad():
+            inputs = model.inputs("meta")
             named = {**{str(index): item for index, item in enumerate(inputs.args)}, **inputs.kwargs}
             forward.input_shapes = {name: shape for name, item in named.items() if (shape := _shape(item))}
             with watching(model.module, forward):

@@ -29,6 +29,8 @@ class Weight:
     is_buffer: bool = False
     transposed: bool = False
     """Whether a matrix is held as (inputs, outputs) rather than torch's usual (outputs, inputs)."""
+    split: int = 1
+    """How many tensor- or expert-parallel ranks share it. `shape` and `parts` are then one rank's."""
     aliases: tuple[str, ...] = ()
 
     @property

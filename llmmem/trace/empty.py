@@ -27,7 +27,7 @@ _ONE_AT_A_TIME = threading.RLock()  # the random state, the default dtype and to
 
 class _Operators(private.DispatchMode):
     def __init__(self, assume: Callable[[str], None], observer: Observer | None, building: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._assume = assume
         self._observer = observer
         self._building = building
@@ -136,4 +136,11 @@ def empty_tensors(
 ) -> Iterator[None]:
     """Within this, meta tensors behave enough like real ones for a model to run."""
     with undisturbed(), _Operators(assume, observer, building), _Literals():
+        yield
+
+
+@contextmanager
+def building(device: str) -> Iterator[None]:
+    """Within this, new tensors land on `device`, and constructors that compute on them still work."""
+    with empty_tensors(lambda _: None, building=True) if device == "meta" else undisturbed(), torch.device(device):
         yield

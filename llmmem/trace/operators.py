@@ -23,6 +23,7 @@ class Operator:
     name: str
     """Without the overload, and without the namespace when that is `aten`: `mm`, `torchvision::nms`."""
     is_view: bool
+    is_pointwise: bool
     written: list[tuple[int, str]]
     in_place: bool
     """Whether it writes to its first argument alone, and returns it."""
@@ -42,7 +43,8 @@ def describe(op: OpOverload) -> Operator:
         is_view = op.is_view or torch.Tag.inplace_view in op.tags or name in ("_unsafe_view", "set_")
         in_place = [index for index, _ in written] == [0] and name.endswith("_") and not private.returns_nothing(op)
         ignores_values = name.endswith("_like") or name.startswith("new_")
-        known = _operators[id(op)] = Operator(op, name, is_view, written, in_place, ignores_values)
+        is_pointwise = torch.Tag.pointwise in op.tags
+        known = _operators[id(op)] = Operator(op, name, is_view, is_pointwise, written, in_place, ignores_values)
     return known
 
 

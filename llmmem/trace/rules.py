@@ -12,9 +12,7 @@ from llmmem.trace.operators import Args, Kwargs, Operator
 
 BALANCED = "Choices that depend on the weights (which expert, which proposal) are spread evenly over the candidates."
 UPPER_BOUND = "Where the number of selected elements depends on the weights, all are taken: an upper bound."
-STAND_IN = (
-    "The model reads a number that depends on its weights; a stand-in was used, which may change its path."
-)
+STAND_IN = "The model reads a number that depends on its weights; a stand-in was used, which may change its path."
 CHECKS_PASS = "The model tests values that depend on its weights; `all` was taken as true and `any` as false."
 
 

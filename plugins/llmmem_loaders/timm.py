@@ -14,6 +14,7 @@ from llmmem import (
     Registry,
     Settings,
     Source,
+    StepSettings,
     WorkSettings,
     hookimpl,
     suggest,
@@ -53,7 +54,7 @@ class TimmModel(EmptyModel):
         import torch
 
         work = self.settings[WorkSettings]
-        if work.input_size:
+        if work.input_size or self.given_inputs is not None:
             return super().inputs(device)
         arguments = (self.metadata.get("model_args") or {}) | self.settings[ModelSettings].set
         channels, *own = getattr(self.module, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
@@ -65,6 +66,19 @@ class TimmModel(EmptyModel):
         channels = arguments.get("in_chans") or getattr(self.module, "in_chans", None) or channels
         dtype = next(self.module.parameters()).dtype
         return Inputs((torch.rand(work.micro_batch_size, channels, height, width, dtype=dtype, device=device),))
+
+    def enable_checkpointing(self) -> None:
+        try:
+            self.module.set_grad_checkpointing()  # type: ignore[operator]
+        except (AssertionError, AttributeError):  # how timm says that a model has none
+            super().enable_checkpointing()
+
+    def cast(self, module: "nn.Module") -> "nn.Module":
+        if self.settings[StepSettings].attention == "eager":
+            for layer in module.modules():
+                if hasattr(layer, "fused_attn"):
+                    vars(layer)["fused_attn"] = False
+        return super().cast(module)
 
 
 class TimmLoader(Loader):

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 VIDEO_FRAMES = 16  # the clip length of torchvision's video references
+OBJECTS = 8  # about COCO's mean
+KEYPOINTS = 17  # COCO's people
 FLOW_SIZE = (520, 960)  # the size in torchvision's optical-flow tutorial; these weights state none
 
 
@@ -55,7 +57,7 @@ class TorchvisionModel(EmptyModel):
         import torch
 
         work = self.settings[WorkSettings]
-        if work.input_size:
+        if work.input_size or self.given_inputs is not None:
             return super().inputs(device)
         size = work.image_size or self._own_size()
         self.resolved["image_size"] = list(size)
@@ -71,6 +73,13 @@ class TorchvisionModel(EmptyModel):
             return Inputs((list(images),))
         return Inputs((images, images.clone()) if self._task == "optical_flow" else (images,))
 
+    def training_inputs(self, device: str) -> Inputs:
+        inputs = self.inputs(device)
+        if self._task != "detection":
+            return inputs
+        self.assume(f"Each image holds {OBJECTS} objects.")
+        return Inputs((inputs.args[0], [_detection_target(image) for image in inputs.args[0]]))
+
     def _own_size(self) -> tuple[int, int]:
         if self._task == "detection":
             transform: Any = self.module.transform
@@ -80,6 +89,19 @@ class TorchvisionModel(EmptyModel):
         if built_for := getattr(self.module, "image_size", None):
             size = [built_for]
         return size[0], size[-1]
+
+
+def _detection_target(image: "Tensor") -> "dict[str, Tensor]":
+    import torch
+
+    height, width = image.shape[-2:]
+    corners = torch.tensor([[0.0, 0.0, width, height]], device=image.device)
+    return {
+        "boxes": corners * torch.arange(1, OBJECTS + 1, device=image.device)[:, None] / OBJECTS,
+        "labels": torch.ones(OBJECTS, dtype=torch.long, device=image.device),
+        "masks": torch.ones(OBJECTS, height, width, dtype=torch.uint8, device=image.device),
+        "keypoints": torch.ones(OBJECTS, KEYPOINTS, 3, device=image.device),
+    }
 
 
 class TorchvisionLoader(Loader):

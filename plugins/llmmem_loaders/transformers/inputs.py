@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from llmmem import EmptyModel, InputError, WorkSettings
+from llmmem import EmptyModel, InputError, StepSettings, WorkSettings
 from llmmem_loaders.transformers import media
 
 DEFAULT_TOKENS = 2048
@@ -82,6 +82,8 @@ class InputMaker:
         inputs: dict[str, Any] = {"input_ids": tokens}
         if "attention_mask" in self.accepts:
             inputs["attention_mask"] = torch.ones_like(tokens)
+            if self.model.settings[StepSettings].padded:
+                inputs["attention_mask"][0, -1:] = 0
         end = getattr(self.text_config, "eos_token_id", None)
         if isinstance(end, int) and getattr(self.config, "is_encoder_decoder", False):
             tokens[:, -1] = end  # classifiers read the last end-of-sequence token

@@ -1,8 +1,8 @@
 """A transformers model with no weights."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +11,24 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
-from llmmem import PRECISIONS, EmptyModel, Inputs, ModelSettings, Settings, Source, Weight, WorkSettings
+from llmmem import (
+    PRECISIONS,
+    EmptyModel,
+    Hardware,
+    InputError,
+    Inputs,
+    ModelSettings,
+    Settings,
+    Source,
+    StepSettings,
+    TrainSettings,
+    Weight,
+    WorkSettings,
+)
 from llmmem_loaders.transformers import config as configs
 from llmmem_loaders.transformers.inputs import InputMaker
-from llmmem_loaders.transformers.kernels import fused_scans
+from llmmem_loaders.transformers.kernels import autocast_switches, flash_attention, fused_scans
+from llmmem_loaders.transformers.labels import make_labels
 
 
 class TransformersModel(EmptyModel):
@@ -32,7 +46,12 @@ class TransformersModel(EmptyModel):
         return module.get_base_model() if hasattr(module, "get_base_model") else module
 
     def build(self) -> nn.Module:
-        module = self.model_class._from_config(self.config, dtype=self._dtype())
+        attention = self.settings[StepSettings].attention
+        if attention == "sdpa" and not self.model_class._supports_sdpa:
+            raise InputError(f"--attention sdpa is not available for {self.model_class.__name__}. Use eager.")
+        if attention == "flash":
+            attention = None if torch.get_default_device().type == "meta" else "flash_attention_2"
+        module = self.model_class._from_config(self.config, dtype=self._dtype(), attn_implementation=attention)
         _untie_if_saved_apart(module, self.metadata)
         self.block_types = set(module._no_split_modules or ())
         return module  # type: ignore[no-any-return]
@@ -47,7 +66,8 @@ class TransformersModel(EmptyModel):
                 (short[name] for name in (item.removeprefix("torch.") for item in stated) if name in short), None
             )
             source = "as the config says" if precision else "since the config names no dtype"
-            precision = precision or "fp32"
+            # Quantized models compute in 16 bits.
+            precision = precision or ("bf16" if self.metadata.get("quantization_config") else "fp32")
             self.assume(f"Weights are {precision}, {source}; --precision changes that.")
         self.resolved["precision"] = precision
         return getattr(torch, PRECISIONS[precision])  # type: ignore[no-any-return]
@@ -67,6 +87,7 @@ class TransformersModel(EmptyModel):
     def describe(self, weights: list[Weight]) -> list[Weight]:
         head = _output_embeddings(self.base)
         layers = dict(self.module.named_modules(remove_duplicate=False))
+        self.language_head = next((name for name, layer in layers.items() if layer is head), None)
         described = []
         for weight in weights:
             layer = layers[weight.module]
@@ -85,14 +106,58 @@ class TransformersModel(EmptyModel):
         return self._input_maker
 
     def inputs(self, device: str) -> Inputs:
-        if self.settings[WorkSettings].input_size:
+        if self.settings[WorkSettings].input_size or self.given_inputs is not None:
             return super().inputs(device)
         return Inputs((), self.input_maker.make(device))
 
+    def training_inputs(self, device: str) -> Inputs:
+        inputs = self.inputs(device)
+        named = dict(zip([self.base.main_input_name], inputs.args, strict=False)) | inputs.kwargs
+        return Inputs(inputs.args, make_labels(self.input_maker, named, device) | inputs.kwargs)
+
+    def training_options(self, keep_outputs: bool) -> dict[str, Any]:
+        """Trainer turns the KV cache off. A loop that keeps its outputs is taken to have left it on."""
+        keeps_cache = keep_outputs or "use_cache" in self.settings[ModelSettings].set
+        return {} if keeps_cache or "use_cache" not in self.input_maker.accepts else {"use_cache": False}
+
+    def loss(self, outputs: Any) -> torch.Tensor:
+        if isinstance(outputs, Mapping):
+            outputs = outputs["loss"] if "loss" in outputs else next(iter(outputs.values()))
+        return super().loss(outputs)
+
+    def enable_checkpointing(self) -> None:
+        if not self.base.supports_gradient_checkpointing:
+            super().enable_checkpointing()
+        else:
+            getattr(self.base, "activation_checkpointing_enable", self.base.gradient_checkpointing_enable)()
+
     @contextmanager
-    def running(self) -> Iterator[None]:
-        with fused_scans(self):
+    def running(self, hardware: Hardware | None) -> Iterator[None]:
+        attention = self.settings[StepSettings].attention
+        with ExitStack() as stack:
+            if hardware is None or not hardware.is_cpu:
+                stack.enter_context(fused_scans(self))
+            if hardware:
+                stack.enter_context(autocast_switches(self))
+                self.resolved["attention"] = attention or self.config._attn_implementation
+                if attention is None:
+                    self.assume(
+                        f"Attention is {self.resolved['attention']}, this model's default; --attention changes that."
+                    )
+            if hardware and attention == "flash":
+                self._check_flash(hardware)
+                stack.enter_context(flash_attention(self))
             yield
+
+    def _check_flash(self, hardware: Hardware) -> None:
+        if hardware.is_cpu or hardware.capability < (8, 0):
+            raise InputError(
+                f"--attention flash needs an Ampere or newer card. On {hardware.name} it accepts sdpa or eager."
+            )
+        if not self.base._supports_flash_attn or not self.base._can_set_attn_implementation():
+            raise InputError(f"--attention flash is not available for {type(self.base).__name__}. Use sdpa or eager.")
+        if self.base.dtype == torch.float32 and self.settings[TrainSettings].mixed_precision == "no":
+            raise InputError("--attention flash needs 16 bits: give --precision bf16, or use sdpa or eager.")
 
 
 def _output_embeddings(model: Any) -> nn.Module | None:
@@ -131,7 +196,10 @@ def from_module(module: Any, settings: Settings) -> TransformersModel:
     model.config = module.config
     model.block_types = set(getattr(module, "_no_split_modules", None) or ())
     # Other implementations call kernels that need a real GPU; the shapes are the same.
+    asked = settings[StepSettings].attention
     for config in {id(layer.config): layer.config for layer in module.modules() if hasattr(layer, "config")}.values():
-        if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
+        if asked in ("eager", "sdpa"):
+            config._attn_implementation = asked
+        elif getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
             config._attn_implementation = "sdpa" if getattr(module, "_supports_sdpa", False) else "eager"
     return model

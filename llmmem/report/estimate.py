@@ -1,0 +1,131 @@
+"""The one-screen answer of `llmmem train`, and the table of `llmmem measure`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rich.console import RenderableType
+
+from llmmem.estimate import Estimate, Tensors
+from llmmem.layers import folded_name
+from llmmem.report.terminal import assumptions, facts, plain, table
+from llmmem.units import format_bytes
+
+if TYPE_CHECKING:
+    from llmmem.measure import Measurement
+
+_BAR_WIDTH = 36
+_VERDICTS = {
+    "fits": ("FITS", "bold green"),
+    "tight": ("TIGHT", "bold yellow"),
+    "oom": ("OUT OF MEMORY", "bold red"),
+    "unknown": ("UNKNOWN", "bold yellow"),
+}
+_COUNTERS = {"peak_allocated_bytes": "Allocated", "peak_reserved_bytes": "Reserved", "device_bytes": "On the card"}
+
+
+def estimate_report(estimate: Estimate, layers: bool = False) -> list[RenderableType]:
+    report = [_heading(estimate), "", *_verdict(estimate), "", facts(_counters(estimate)), "", *_breakdown(estimate)]
+    rows = ([_tensor_name(item), _tensor_kind(item), format_bytes(item.bytes)] for item in estimate.largest_tensors)
+    report += ["", table(["Largest at the peak", "Tensor"], ["Size"], rows)]
+    if len(estimate.ranks) > 1:
+        report += ["", _rank_table(estimate)]
+    if layers:
+        report += ["", _layer_table(estimate)]
+    return [*report, *assumptions(estimate.assumptions)]
+
+
+def _heading(estimate: Estimate) -> RenderableType:
+    settings = estimate.settings
+    parts = [f"{estimate.parameters:,} parameters"]
+    if estimate.job == "train" and estimate.trainable_parameters != estimate.parameters:
+        parts[0] += f" ({estimate.trainable_parameters:,} trained)"
+    parts.append(f"batch {settings['micro_batch_size']}")
+    if settings.get("sequence_length"):
+        parts.append(f"{settings['sequence_length']:,} tokens")
+    if settings["num_gpus"] > 1:
+        parts.append(f"{settings['num_gpus']:,} GPUs, of which the fullest is shown")
+    return plain(estimate.model, "bold") + plain(f" ({estimate.library}): {', '.join(parts)}")
+
+
+def _verdict(estimate: Estimate) -> Iterator[RenderableType]:
+    needed = format_bytes(estimate.device_bytes)
+    word, style = _VERDICTS.get(estimate.verdict or "", ("", "bold"))
+    card = f" on {estimate.gpu}" if estimate.gpu else ""
+    if estimate.failure:
+        yield plain(f"{word}{card}: model states alone take {needed}. Activations are missing.", style)
+        yield plain(f"The step stopped in {estimate.failure.module or 'the top module'} ({estimate.failure.error}).")
+    elif estimate.gpu_memory_bytes is None or estimate.headroom_bytes is None:
+        yield plain(f"Needs {needed}{card}", style)
+    else:
+        margin = (
+            f"{format_bytes(abs(estimate.headroom_bytes))} {'to spare' if estimate.headroom_bytes >= 0 else 'over'}"
+        )
+        yield plain(f"{word}{card}: {needed} of {format_bytes(estimate.gpu_memory_bytes)}, {margin}", style)
+    yield from map(plain, estimate.findings)
+    if estimate.verdict == "tight" and not estimate.findings:
+        yield plain("It should run, but with the card nearly full at times.")
+    for verdict, label in (("fits", "Fits"), ("tight", "Tight on"), ("oom", "Out of memory on")):
+        if names := [name for name, found in estimate.common_gpus.items() if found == verdict]:
+            yield plain(f"{label}: {', '.join(names)}")
+
+
+def _counters(estimate: Estimate) -> Iterator[tuple[str, str]]:
+    if estimate.gpu == "cpu":
+        yield "Allocated", format_bytes(estimate.peak_allocated_bytes)
+        return
+    sources = ("torch.cuda.max_memory_allocated", "torch.cuda.max_memory_reserved", "nvidia-smi")
+    for (key, label), source in zip(_COUNTERS.items(), sources, strict=True):
+        yield label, f"{format_bytes(getattr(estimate, key)):>12}  as {source}"
+    if estimate.host_bytes:
+        yield "On the host", f"{format_bytes(estimate.host_bytes):>12}"
+
+
+def _breakdown(estimate: Estimate) -> Iterator[RenderableType]:
+    where = f", in {estimate.peak_module}" if estimate.peak_module else ""
+    yield plain(f"The peak is in the {estimate.peak_phase} phase{where}", "bold")
+    yield facts(
+        (name, f"{format_bytes(size):>12}  {'█' * round(_BAR_WIDTH * size / estimate.peak_allocated_bytes)}")
+        for name, size in estimate.breakdown.items()
+        if size
+    )
+    yield plain(
+        "Peak of each phase: "
+        + ", ".join(f"{name} {format_bytes(size)}" for name, size in estimate.phase_peaks.items()),
+        "dim",
+    )
+
+
+def _tensor_name(item: Tensors) -> str:
+    return f"{item.category}: {' '.join(filter(None, [item.module, item.operator]))}"
+
+
+def _tensor_kind(item: Tensors) -> str:
+    return (f"{item.count} x " if item.count > 1 else "") + (f"{item.dtype} {item.shape}" if item.shape else "buffer")
+
+
+def _rank_table(estimate: Estimate) -> RenderableType:
+    keys = ("weights_bytes", "peak_allocated_bytes", "device_bytes")
+    rows = (
+        [rank.name, rank.verdict or "", *(format_bytes(getattr(rank, key)) for key in keys)] for rank in estimate.ranks
+    )
+    return table(["GPU", "Verdict"], ["Weights", "Allocated", "On the card"], rows)
+
+
+def _layer_table(estimate: Estimate) -> RenderableType:
+    sizes: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+    for name, size in estimate.layers.items():
+        sizes[folded_name(name)] += size
+        counts[folded_name(name)] += 1
+    rows = ([name or "(inputs and loss)", str(counts[name]), format_bytes(size)] for name, size in sizes.items())
+    return table(["Activations kept by"], ["Modules", "Size"], rows)
+
+
+def measurement_report(measurement: "Measurement") -> list[RenderableType]:
+    rows = (
+        [_COUNTERS[key], format_bytes(measurement.estimated[key]), format_bytes(size), f"{measurement.error[key]:+.2%}"]
+        for key, size in measurement.measured.items()
+    )
+    heading = plain(measurement.model, "bold") + plain(f", run on {measurement.device}")
+    return [heading, "", table([""], ["Estimated", "Measured", "Error"], rows), *assumptions(measurement.assumptions)]

@@ -1,0 +1,52 @@
+"""How to train a module that says nothing about it: a loss for its outputs, and checkpointing for its blocks."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from llmmem.errors import InputError
+from llmmem.layers import find_blocks
+from llmmem.model import EmptyModel
+
+
+def default_loss(model: EmptyModel, outputs: Any) -> Tensor:
+    found = [item for item in _tensors(outputs) if item.requires_grad]
+    if not found:
+        raise ValueError("no output depends on a trainable parameter")
+    if losses := [item for item in found if item.dim() == 0]:
+        return sum(losses[1:], losses[0])
+    model.assume("The loss is cross-entropy on the model's outputs.")
+    losses = [_cross_entropy(item) for item in found]
+    return sum(losses[1:], losses[0])
+
+
+def _cross_entropy(logits: Tensor) -> Tensor:
+    """Classes come last in a sequence's logits, and second in an image's."""
+    if logits.dim() <= 3:
+        logits = logits.reshape(-1, logits.shape[-1])
+    labels = logits.new_zeros(len(logits), *logits.shape[2:], dtype=torch.long)
+    return torch.nn.functional.cross_entropy(logits, labels)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, torch.distributions.Distribution):
+        return [value.mean]
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return [tensor for item in items for tensor in _tensors(item)]
+
+
+def checkpoint_blocks(model: EmptyModel) -> None:
+    types = {name: type(layer).__name__ for name, layer in model.module.named_modules()}
+    blocks = find_blocks(types, model.block_types)
+    if not blocks:
+        raise InputError(f"--gradient_checkpointing: {model.name} has no repeated blocks to recompute. Leave it out.")
+    for name in blocks:
+        block = model.module.get_submodule(name)
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    model.assume(f"Each of the {len(blocks)} blocks, such as {blocks[0]}, is wrapped in torch.utils.checkpoint.")

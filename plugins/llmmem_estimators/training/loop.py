@@ -1,0 +1,134 @@
+"""The steps of a training run, as transformers' Trainer or the textbook loop takes them."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmmem import PRECISIONS, EmptyModel, InputError, Run, TrainSettings, look_up, registered, suggest
+from llmmem_estimators.training.chunked_loss import ChunkedLoss
+from llmmem_estimators.training.settings import LoopSettings
+
+TRACED_STEPS = 2  # the optimizer's state appears during the first
+REAL_STEPS = 3
+MAX_GRAD_NORM = 1.0  # transformers 5.27.1, training_args.py
+
+
+def freeze(model: EmptyModel, patterns: list[str]) -> None:
+    parameters = dict(model.module.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        matched = [item for name, item in parameters.items() if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")]
+        if not matched:
+            near = suggest(pattern, {part for name in parameters for part in (name, *name.split("."))})
+            raise InputError(f"--freeze {pattern} matches nothing.{near} llmmem summary --names lists what it accepts.")
+        for parameter in matched:
+            parameter.requires_grad_(False)
+
+
+class Loop:
+    def __init__(self, model: EmptyModel, run: Run) -> None:
+        self.model, self.run = model, run
+        self.shared, self.options = model.settings[TrainSettings], model.settings[LoopSettings]
+        default = "trainer" if model.library == "transformers" and not self.options.keep_outputs else "torch"
+        self.framework = model.resolved["framework"] = self.shared.framework or default
+        self.autocast = getattr(torch, PRECISIONS.get(self.shared.mixed_precision, ""), None)
+        self.names = {weight: name for name, weight in model.module.named_parameters() if weight.requires_grad}
+        self._check()
+        make_optimizer = look_up(registered().optimizers, self.options.optimizer, "--optimizer")
+        self.optimizer = make_optimizer(self._groups(), model, run)
+        self.chunked = ChunkedLoss(model) if self.options.chunked_loss else None
+        self._state_assumptions()
+        self.inputs: Any = None
+        self.outputs: Any = None
+
+    def _check(self) -> None:
+        if not self.names:
+            raise InputError(f"Nothing in {self.model.name} is left to train. Freeze less, or add --lora_rank.")
+        if self.options.keep_outputs and self.framework != "torch":
+            raise InputError("--keep_outputs is a variant of --framework torch: Trainer drops the outputs at once.")
+        if self.options.momentum and self.options.optimizer not in ("sgd", "rmsprop"):
+            raise InputError(f"--momentum is for --optimizer sgd or rmsprop, not {self.options.optimizer}.")
+
+    def _state_assumptions(self) -> None:
+        loop = "Trainer's" if self.framework == "trainer" else "the textbook one"
+        if self.optimizer is None:
+            self.model.assume(f"The loop is {loop}, and stops after backward.")
+            return
+        choice = " ".join(filter(None, [self.model.resolved.get("optimizer_impl"), self.options.optimizer]))
+        self.model.assume(
+            f"The loop is {loop}, with {choice}; --framework, --optimizer and --optimizer_impl change that."
+        )
+        if any(weight.element_size() == 2 for weight in self.names):
+            self.model.assume(
+                "16-bit weights train with no fp32 copy; for one, give --precision fp32 --mixed_precision bf16."
+            )
+        if self.autocast == torch.float16 and any(weight.dtype == torch.float16 for weight in self.names):
+            self.model.assume(
+                "A real run would stop: fp16 autocast cannot unscale fp16 gradients. Give --precision fp32."
+            )
+
+    def _groups(self) -> list[dict[str, Any]]:
+        """Trainer keeps biases and norms in a group of their own, and foreach temporaries span one group."""
+        if self.framework != "trainer":
+            return [{"params": list(self.names)}]
+        groups = [[item for item in self.names if (item.dim() > 1) == decays] for decays in (True, False)]
+        return [{"params": group, "weight_decay": 0.0} for group in groups if group]
+
+    def train(self) -> None:
+        self.model.module.train()
+        for _ in range(TRACED_STEPS if self.run.is_traced else REAL_STEPS):
+            self.run.step()
+            # Every micro-batch after the second allocates as the second does.
+            for _ in range(min(self.shared.gradient_accumulation_steps, 2)):
+                self._make_gradients() if self.run.states_only else self._micro_batch()
+            if self.optimizer is not None:
+                self._update()
+            self.model.module.zero_grad()
+
+    def _micro_batch(self) -> None:
+        self.run.phase("forward")
+        self.inputs = (
+            self.model.inputs(self.run.device) if self.chunked else self.model.training_inputs(self.run.device)
+        )
+        with self.run.autocast(self.autocast):
+            loss = self._forward()
+        self.run.phase("backward")
+        self.run.backward(loss)
+
+    def _forward(self) -> Tensor:
+        inputs = self.inputs
+        kwargs = inputs.kwargs | self.model.training_options(keep_outputs=self.options.keep_outputs)
+        if self.chunked:
+            with self.chunked.diverting():
+                self.model.module(*inputs.args, **kwargs)
+            return self.chunked.loss()
+        outputs = self.model.module(*inputs.args, **kwargs)
+        if self.options.keep_outputs:
+            self.outputs = outputs
+        if self.framework == "trainer" and self.autocast and isinstance(outputs, dict):
+            # accelerate hands back an fp32 copy of every 16-bit output, logits included.
+            widened = [
+                item.float() for item in outputs.values() if isinstance(item, Tensor) and item.is_floating_point()
+            ]
+            del widened
+        return self.model.loss(outputs)
+
+    def _make_gradients(self) -> None:
+        self.run.phase("backward")
+        for weight, name in self.names.items():
+            if weight.grad is None:
+                weight.grad = torch.empty_like(weight)
+                self.run.label([weight.grad], "gradients", name)
+
+    def _update(self) -> None:
+        self.run.phase("optimizer")
+        if self.framework == "trainer":
+            torch.nn.utils.clip_grad_norm_(
+                list(self.names), MAX_GRAD_NORM, foreach=None if not self.run.is_traced else False
+            )
+        self.optimizer.step()
+        for weight, state in self.optimizer.state.items():
+            self.run.label(
+                [item for item in state.values() if isinstance(item, Tensor)], "optimizer", self.names[weight]
+            )

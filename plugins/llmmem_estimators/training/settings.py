@@ -1,0 +1,27 @@
+"""The training loop's settings."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from llmmem import SettingsGroup
+
+
+class LoopSettings(SettingsGroup):
+    title = "training"
+    commands = ("train",)
+
+    optimizer: str = Field(
+        "adamw",
+        description="sgd, adam, adamw, adamw_8bit, paged_adamw_8bit, adafactor, rmsprop, lion, muon, "
+        "or none to stop after backward",
+    )
+    optimizer_impl: Literal["fused", "foreach", "loop"] | None = Field(
+        None, description="which of torch's implementations (default: the framework's)"
+    )
+    momentum: float = Field(0.0, ge=0, lt=1, description="for sgd and rmsprop")
+    chunked_loss: bool = Field(
+        False, description="fuse the head with cross-entropy, so that all the logits never exist"
+    )
+    freeze: list[str] = Field([], description="do not train these modules or parameters; * is a wildcard")
+    keep_outputs: bool = Field(False, description="the torch loop holds the last step's outputs during the next")

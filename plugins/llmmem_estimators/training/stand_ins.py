@@ -1,0 +1,72 @@
+"""Optimizers that torch lacks, or that cannot run on the meta device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmmem import Run
+
+_BETAS = (0.9, 0.99)
+
+
+class StateOnly:
+    """A fused optimizer: its first step allocates its state, and its kernel needs nothing more."""
+
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+        sizes: Callable[[Tensor], list[int]],
+        run: Run,
+        is_paged: Callable[[Tensor, int], bool] = lambda weight, size: False,
+    ) -> None:
+        self.state: dict[Tensor, dict[int, Tensor]] = {}
+        self._weights = [weight for group in groups for weight in group["params"]]
+        self._sizes, self._run, self._is_paged = sizes, run, is_paged
+
+    def step(self) -> None:
+        for weight in self._weights:
+            if weight.grad is not None and weight not in self.state:
+                self.state[weight] = dict(enumerate(self._buffer(weight, size) for size in self._sizes(weight)))
+
+    def _buffer(self, weight: Tensor, size: int) -> Tensor:
+        buffer = torch.empty_like(weight) if size == weight.nbytes else weight.new_empty(size, dtype=torch.uint8)
+        if self._is_paged(weight, size):
+            self._run.label([buffer], "optimizer", place="paged")
+        return buffer
+
+
+class Several:
+    """Optimizers that share a model's parameters between them."""
+
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self._optimizers = optimizers
+
+    @property
+    def state(self) -> dict[Tensor, Any]:
+        return {weight: state for optimizer in self._optimizers for weight, state in optimizer.state.items()}
+
+    def step(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.step()
+
+
+class Lion:
+    """Chen et al., 2023, algorithm 2, one parameter at a time."""
+
+    def __init__(self, groups: list[dict[str, Any]], rate: float) -> None:
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        self._weights = [weight for group in groups for weight in group["params"]]
+        self._rate = rate
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for weight in self._weights:
+            if weight.grad is None:
+                continue
+            if weight not in self.state:
+                self.state[weight] = {"average": torch.zeros_like(weight)}
+            average = self.state[weight]["average"]
+            weight.sub_(weight.grad.lerp(average, _BETAS[0]).sign_(), alpha=self._rate)
+            average.lerp_(weight.grad, 1 - _BETAS[1])
