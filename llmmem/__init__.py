@@ -5,11 +5,12 @@ from llmmem.errors import InputError, UntrustedCodeError, one_line, suggest
 from llmmem.estimate import Estimate
 from llmmem.hardware import Hardware
 from llmmem.hookspecs import hookimpl
-from llmmem.layers import ancestors, find_blocks
+from llmmem.kv_cache import cache_bytes, kv_element_bytes
+from llmmem.layers import ancestors
 from llmmem.layout import Layout, require_divisor
 from llmmem.model import CacheLayer, EmptyModel, Inputs, Loader
 from llmmem.plugins import registered
-from llmmem.registry import OptimizerRule, Registry, look_up
+from llmmem.registry import OptimizerRule, Registry, ScratchRule, look_up
 from llmmem.run import Run
 from llmmem.settings import (
     PRECISIONS,
@@ -28,7 +29,7 @@ from llmmem.settings import (
 from llmmem.sources import Source, open_source
 from llmmem.summarize import Summary, summary
 from llmmem.timeline import Allocation, Event, Free, Mark, Timeline
-from llmmem.units import format_bytes
+from llmmem.units import format_bytes, parse_count
 from llmmem.weights import Weight
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "ParallelSettings",
     "Registry",
     "Run",
+    "ScratchRule",
     "Settings",
     "SettingsGroup",
     "ShardingSettings",
@@ -65,14 +67,16 @@ __all__ = [
     "Weight",
     "WorkSettings",
     "ancestors",
+    "cache_bytes",
     "estimate_inference",
     "estimate_training",
-    "find_blocks",
     "format_bytes",
     "hookimpl",
+    "kv_element_bytes",
     "look_up",
     "one_line",
     "open_source",
+    "parse_count",
     "registered",
     "require_divisor",
     "suggest",

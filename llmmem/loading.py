@@ -1,7 +1,7 @@
 """From what the user named to an empty model."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llmmem.errors import InputError, NotFoundError, UntrustedCodeError, one_line, suggest
 from llmmem.model import EmptyModel, Loader
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def load(
-    model: "str | os.PathLike[str] | nn.Module",
+    model: "str | os.PathLike[str] | nn.Module | None",
     settings: Settings,
     *,
     inputs: object = None,
@@ -23,14 +23,28 @@ def load(
     headers_will_do: bool = False,
 ) -> EmptyModel:
     """With `headers_will_do`, a model whose code is not trusted is read from its checkpoint instead."""
-    if isinstance(model, str | os.PathLike):
+    if model is None:
+        empty = _from_settings(settings)
+        build(empty, device)
+    elif isinstance(model, str | os.PathLike):
         empty = _resolve(open_source(os.fspath(model), settings[ModelSettings]), settings, headers_will_do)
         if empty.has_module:
             build(empty, device)
     else:
         empty = _adopt(model, settings)
-    empty.given_inputs = inputs
+    if inputs is not None:
+        empty.given_inputs, empty.generates = inputs, False
     return empty
+
+
+def _from_settings(settings: Settings) -> EmptyModel:
+    for loader in plugins().registry.loaders:
+        if empty := loader.from_settings(settings):
+            empty.library, empty.loaded_by = empty.library or loader.name, loader.name
+            return empty
+    raise InputError(
+        "Name a model, such as resnet50, before any flag that takes a list; or give a shape, such as --model_size 7B."
+    )
 
 
 def _resolve(source: Source, settings: Settings, headers_will_do: bool) -> EmptyModel:
@@ -73,8 +87,25 @@ def _load_source(source: Source, settings: Settings, headers_will_do: bool) -> E
 
 def _load_with(loader: Loader, source: Source, settings: Settings) -> EmptyModel:
     empty = loader.load(source, settings)
-    empty.library = loader.name
+    empty.library = empty.loaded_by = loader.name
+    if fields := _overrides(empty):
+        empty = loader.load(source, _Overridden(settings, fields))
+        empty.library = empty.loaded_by = loader.name
+        empty.assume(f"The config was changed: {', '.join(f'{key} = {value}' for key, value in fields.items())}.")
     return empty
+
+
+def _overrides(model: EmptyModel) -> dict[str, Any]:
+    return {key: value for loader in plugins().registry.loaders for key, value in loader.overrides(model).items()}
+
+
+class _Overridden(Settings):
+    """The same settings, with more given to `--set`."""
+
+    def __init__(self, settings: Settings, fields: dict[str, Any]) -> None:
+        vars(self).update(vars(settings))
+        options = settings[ModelSettings]
+        self._groups = self._groups | {ModelSettings: options.model_copy(update={"set": fields | options.set})}
 
 
 def _unclaimed(source: Source, loaders: list[Loader]) -> InputError:
@@ -125,6 +156,9 @@ def _adopt(original: "nn.Module", settings: Settings) -> EmptyModel:
         if adopted := loader.adopt(twin, settings):
             model, adopted.library = adopted, loader.name
             break
+    model.loaded_by = model.library
+    if _overrides(model):
+        raise InputError("A live module's shape cannot be changed. Leave out the shape settings, or name its config.")
     with empty_tensors(model.assume):
         model.module = EmptyModel.cast(model, twin)
     for name, weight in packed.items():

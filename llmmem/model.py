@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from llmmem.errors import MissingInputsError
 from llmmem.hardware import Hardware
+from llmmem.layers import find_blocks
 from llmmem.run import Run
 from llmmem.settings import PRECISIONS, ModelSettings, Settings, WorkSettings
 from llmmem.sources import Source
@@ -46,6 +47,7 @@ class EmptyModel:
     """
 
     has_module = True
+    generates = False
     module: "nn.Module"
     """Set by the core to what `build` returned."""
 
@@ -53,12 +55,18 @@ class EmptyModel:
         self.name = name
         self.settings = settings
         self.library = ""
+        """Whose classes the module is made of. A loader that hands its work to another sets that one's name."""
+        self.loaded_by = ""
         self.also_known_to: list[str] = []
         self.weights: list[Weight] = []
         self.block_types: set[str] = set()
         """Class names of the modules that cannot be split across devices. Left empty, structure decides."""
         self.metadata: dict[str, Any] = {}
         """The model's config or header, as plain data."""
+        self.dimensions: dict[str, int] = {}
+        """Those that apply, of `hidden_size`, `num_heads`, `num_kv_heads`, `head_dim`, `vocab_size` and `topk`."""
+        self.split_plan: dict[str, Literal["column", "row", "whole"]] = {}
+        """The model's own tensor-parallel plan, by pattern of module or weight name."""
         self.language_head: str | None = None
         """The name of the module that turns hidden states into scores over a vocabulary."""
         self.given_inputs: object = None
@@ -76,6 +84,11 @@ class EmptyModel:
     def build(self) -> "nn.Module":
         """Construct the module. The core has made the right device the default, so this allocates nothing."""
         raise NotImplementedError
+
+    def blocks(self) -> list[str]:
+        """Name the repeated blocks, in order."""
+        types = {name: type(layer).__name__ for name, layer in self.module.named_modules()}
+        return find_blocks(types, self.block_types)
 
     def cast(self, module: "nn.Module") -> "nn.Module":
         """Bring the module that `build` returned to `--precision`."""
@@ -125,12 +138,18 @@ class EmptyModel:
 
         checkpoint_blocks(self)
 
+    def probing(self) -> AbstractContextManager[object]:
+        """A context in which the empty module can be run, outside any trace, to learn its shapes."""
+        from llmmem.trace.empty import running_empty
+
+        return running_empty(self)
+
     def cache_layers(self) -> list[CacheLayer]:
         """Describe what generation keeps, layer by layer. Empty for a model that does not generate."""
         return []
 
-    def generate(self, run: Run, new_tokens: int) -> None:
-        """Run the prompt and `new_tokens` decode steps. Only called if `cache_layers` returns any."""
+    def generate(self, run: Run) -> None:
+        """Run the prompt and the decode steps, and resolve `total_sequence_length`. Only called if `generates`."""
         raise NotImplementedError
 
     def running(self, hardware: Hardware | None) -> AbstractContextManager[object]:
@@ -160,6 +179,14 @@ class Loader(ABC):
     def adopt(self, module: "nn.Module", settings: Settings) -> EmptyModel | None:
         """If a live module is of your library, return a model that can make its inputs. `build` is not called."""
         return None
+
+    def from_settings(self, settings: Settings) -> EmptyModel | None:
+        """When no model is named, return the one that your own settings describe, if they do."""
+        return None
+
+    def overrides(self, model: EmptyModel) -> dict[str, Any]:
+        """Return what your own settings change in any loader's unbuilt model, as `--set` would name it."""
+        return {}
 
     def names(self) -> Iterable[str]:
         """The bare names that this loader knows with no network, for near matches and "also known to"."""

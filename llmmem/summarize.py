@@ -47,7 +47,9 @@ class Summary(Result):
         return as_text(summary_report(self))
 
 
-def summary(model: "str | os.PathLike[str] | nn.Module", inputs: object = None, **settings: Any) -> Summary:
+def summary(
+    model: "str | os.PathLike[str] | nn.Module | None" = None, inputs: object = None, **settings: Any
+) -> Summary:
     """Summarize a model named as on the command line, or a live module, which is left exactly as it was.
 
     `inputs` is a tensor, a tuple of arguments or a dict of keyword arguments; only small ones are read.
@@ -85,7 +87,7 @@ def summarize(model: Any, values: dict[str, Any], inputs: object = None, *, run:
         failure=forward.failure if forward else None,
         layers=layers,
         tensors=[_tensor_row(weight) for weight in weights],
-        **Result.describing(empty),
+        **Result.describing(empty) | {"library": empty.loaded_by},
     )
 
 

@@ -10,6 +10,8 @@ GIB = 1024**3
 _SIZE_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _SIZE_UNITS |= {"kib": KIB, "mib": MIB, "gib": GIB, "tib": 1024**4}
 _TOKEN_UNITS = {"": 1, "k": 1024, "m": 1024**2}
+_COUNT_UNITS = {"": 1, "k": 1024, "m": 10**6, "b": 10**9, "t": 10**12}
+_SMALLEST_BARE_COUNT = 10_000
 _QUANTITY = re.compile(r"\s*(-?\d{1,18}(?:\.\d{1,18})?)\s*([a-z]*)\s*")
 
 
@@ -34,6 +36,19 @@ def parse_tokens(value: object) -> object:
     if count is None or count != int(count):
         raise ValueError("expected a whole number of tokens, such as 2048 or 8k")
     return int(count)
+
+
+def parse_count(value: object) -> int:
+    """Turn `7B`, `125M` or `3e11` into a number. A small bare one is refused, since billions may be meant."""
+    text = str(value).strip()
+    is_power = re.fullmatch(r"\d{1,18}(\.\d{1,18})?e\+?\d{1,2}", text.lower())
+    count = Decimal(text) if is_power else _parse(text, _COUNT_UNITS)
+    if count is None or not 0 < count <= 10**18:
+        raise ValueError("expected a count above zero, such as 125M, 7B or 1.5T")
+    if count < _SMALLEST_BARE_COUNT and text[-1].isdigit():
+        number = f"{count.normalize():f}"
+        raise ValueError(f"give its unit, as in {number}B for billions or {number}M for millions")
+    return max(1, round(count))
 
 
 def format_bytes(size: int) -> str:

@@ -25,13 +25,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(*flags, dest="named_models", action="append", default=[], metavar="MODEL", help="the same")
 
 
-def model_of(arguments: argparse.Namespace) -> str:
+def model_of(arguments: argparse.Namespace) -> str | None:
+    """Return None when none is named: the settings may describe one."""
     given = list(dict.fromkeys(name for name in [arguments.model, *arguments.named_models] if name is not None))
-    if not given:
-        raise InputError(f"Name a model, before any flag that takes a list: llmmem {arguments.command} resnet50")
     if len(given) > 1:
         raise InputError(f"Name one model, not {' and '.join(given)}.")
-    return str(given[0])
+    return str(given[0]) if given else None
 
 
 def add_settings(parser: argparse.ArgumentParser, groups: Iterable[type[SettingsGroup]]) -> None:
