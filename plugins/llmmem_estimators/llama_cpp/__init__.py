@@ -1,0 +1,45 @@
+"""`--engine llama.cpp`. Its buffers are reserved at start-up, so they are sized, not traced. No torch here."""
+
+from weakref import WeakKeyDictionary
+
+from llmmem import EmptyModel, Estimate, Hardware, InferSettings, Registry, Timeline, hookimpl
+from llmmem_estimators.llama_cpp.answers import add_answers
+from llmmem_estimators.llama_cpp.from_gguf import from_gguf, is_gguf
+from llmmem_estimators.llama_cpp.from_module import from_module
+from llmmem_estimators.llama_cpp.network import Network
+from llmmem_estimators.llama_cpp.options import Options, resolve
+from llmmem_estimators.llama_cpp.placement import allocations
+from llmmem_estimators.llama_cpp.settings import ENGINE, LlamaCppSettings, check_flags, refuse_cpu
+
+__all__ = ["LlamaCppSettings"]
+
+_SIZED: WeakKeyDictionary[EmptyModel, tuple[Network, Options]] = WeakKeyDictionary()
+
+
+@hookimpl
+def llmmem_register(registry: Registry) -> None:
+    registry.engines[ENGINE] = "a GGUF model, with some or all of its layers on the card"
+    registry.settings.append(LlamaCppSettings)
+
+
+@hookimpl(tryfirst=True)  # before another plugin splits the model
+def llmmem_prepare(model: EmptyModel, stage: str) -> None:
+    if stage == "split":
+        check_flags(model.settings)
+
+
+@hookimpl
+def llmmem_timeline(model: EmptyModel, job: str, hardware: Hardware) -> Timeline | None:
+    if job != "infer" or model.settings[InferSettings].engine != ENGINE:
+        return None
+    refuse_cpu(hardware)
+    network = from_gguf(model) if is_gguf(model) else from_module(model)
+    options = resolve(model, network)
+    _SIZED[model] = network, options
+    return Timeline(list(allocations(network, options, options.gpu_layers)), model.weights, caching=False)
+
+
+@hookimpl
+def llmmem_finish(model: EmptyModel, estimate: Estimate, hardware: Hardware) -> None:
+    if model in _SIZED:
+        add_answers(estimate, *_SIZED.pop(model), hardware)
