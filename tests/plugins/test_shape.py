@@ -6,7 +6,7 @@ import torch
 import llmmem
 from llmmem.loading import load
 from llmmem.plugins import plugins
-from samples import GPT2, LLAMA, LLAMA_8B, MIXTRAL, SMALL_GPT2, T5
+from samples import GPT2, LLAMA, LLAMA_8B, MIXTRAL, SMALL_GPT2, T5, decoder
 
 SMALL = {
     "hidden_size": 128,
@@ -101,6 +101,10 @@ def test_flags_change_a_named_models_config(saved):
     assert count(saved(MIXTRAL), num_experts=6) - count(saved(MIXTRAL)) == 2 * 2 * (3 * 128 * 384 + 128)
 
 
+def test_a_smaller_vocabulary_drops_a_padding_token_beyond_it(saved):
+    assert count(saved(LLAMA)) - count(saved(LLAMA | {"pad_token_id": 1000}), vocab_size=512) == 2 * 512 * 128
+
+
 def test_heads_that_were_in_step_with_the_width_stay_so(saved):
     config = LLAMA | {"head_dim": 32, "num_key_value_heads": 4}
     block = 4 * 512 * 512 + 3 * 512 * 384 + 2 * 512
@@ -139,6 +143,8 @@ def test_an_impossible_shape_is_refused(cli, flags, words):
         (LLAMA, "--positions learned", "no such field"),
         (LLAMA, "--model_size 7B", "dimensions instead"),
         (SMALL_GPT2 | {"num_key_value_heads": 4}, "--num_kv_heads 2", "no such field"),
+        (LLAMA, "--num_heads 1", "Add --num_kv_heads"),
+        (decoder("qwen3_moe", "Qwen3MoeForCausalLM"), "--intermediate_size 64", "moe_intermediate_size"),
         (MIXTRAL, "--topk 5", "4 experts"),
         (T5, "--num_layers 1", "--set"),
     ],

@@ -33,6 +33,13 @@ def config_changes(model: EmptyModel) -> dict[str, Any]:
     changes = {field: values[_RATIOS.get(flag, flag)] for field, flag in flags.items()}
     if hasattr(config, "num_attention_heads"):
         changes |= _attention_changes(asked, config, width)
+    if asked.vocab_size and (getattr(config, "pad_token_id", None) or 0) >= asked.vocab_size:
+        changes["pad_token_id"] = None
+    if asked.mlp_width(width) and vars(config).get("moe_intermediate_size"):
+        raise InputError(
+            f"{model.name} has one MLP width for its experts and another for the rest. "
+            "Give --set moe_intermediate_size=N or --set intermediate_size=N instead."
+        )
     if asked.topk or asked.num_experts is not None:
         _check_routing(model, config, changes)
     if config is whole:
@@ -88,7 +95,9 @@ def _attention_changes(asked: ShapeSettings, config: Any, width: int) -> dict[st
     heads = asked.num_heads or old_heads
     changes = {}
     if (field := _find(config, "num_kv_heads")) and (asked.num_heads or asked.kv_heads(heads)):
-        old = getattr(config, field) or old_heads
+        old = vars(config).get(field) or old_heads  # getattr raises where the value differs from layer to layer
+        if old != old_heads and heads % old and not asked.kv_heads(heads):
+            raise InputError(f"--num_heads {heads} is no multiple of this model's {old} KV heads. Add --num_kv_heads.")
         changes[field] = checked_kv_heads(asked, heads, heads if old == old_heads else old)
     if asked.num_heads or asked.hidden_size:
         head_dim = vars(config).get("head_dim")
