@@ -71,6 +71,7 @@ def summarize(model: Any, values: dict[str, Any], inputs: object = None, *, run:
     by_dtype: dict[str, int] = {}
     for weight in parameters:
         by_dtype[weight.format or weight.dtype] = by_dtype.get(weight.format or weight.dtype, 0) + weight.bytes
+    empty.library = empty.loaded_by
     return Summary(
         also_known_to=empty.also_known_to,
         parameters=sum(weight.count for weight in parameters),
@@ -87,22 +88,15 @@ def summarize(model: Any, values: dict[str, Any], inputs: object = None, *, run:
         failure=forward.failure if forward else None,
         layers=layers,
         tensors=[_tensor_row(weight) for weight in weights],
-        **Result.describing(empty) | {"library": empty.loaded_by},
+        **Result.describing(empty),
     )
 
 
 def _walk(model: EmptyModel, run: bool) -> "tuple[dict[str, str], ForwardPass | None]":
-    from torch.nn.parameter import is_lazy
+    from llmmem.walk import module_types, run_forward, size_lazy_layers
 
-    from llmmem.records import record_weights
-    from llmmem.walk import module_types, run_forward
-
-    lazy = any(map(is_lazy, model.module.parameters()))
-    forward = run_forward(model) if run or lazy else None
-    if lazy:
-        record_weights(model)
-        if any(map(is_lazy, model.module.parameters())):
-            model.assume("Lazy layers that did not run have no size yet, and are left out.")
+    size_lazy_layers(model)
+    forward = run_forward(model) if run else None
     return module_types(model.module), forward
 
 

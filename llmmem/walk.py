@@ -17,6 +17,7 @@ from llmmem.errors import InputError, MissingInputsError, one_line
 from llmmem.experts import Routing
 from llmmem.layers import Failure
 from llmmem.model import EmptyModel
+from llmmem.records import record_weights
 from llmmem.trace.empty import empty_tensors, undisturbed
 from llmmem.trace.mult_adds import mult_adds
 from llmmem.trace.operators import Args, Kwargs, Operator
@@ -65,9 +66,9 @@ class ForwardPass:
             self.routings.add(Routing(self.running[-1], chosen, args[0].shape[-1]))
 
 
-def run_forward(model: EmptyModel) -> ForwardPass | None:
+def run_forward(model: EmptyModel, watcher: ForwardPass | None = None) -> ForwardPass | None:
     """Return what ran, up to any failure; or None when there are no inputs to be had."""
-    forward = ForwardPass()
+    forward = watcher or ForwardPass()
     model.module.eval()
     try:
         with empty_tensors(model.assume, forward.observe), model.running(None), torch.no_grad():
@@ -84,6 +85,15 @@ def run_forward(model: EmptyModel) -> ForwardPass | None:
     except Exception as error:
         forward.failure = Failure(forward.running[-1] if forward.running else "", one_line(error))
     return forward
+
+
+def size_lazy_layers(model: EmptyModel) -> None:
+    """Lazy layers have no weights until they have run."""
+    if any(map(nn.parameter.is_lazy, model.module.parameters())):
+        run_forward(model)
+        record_weights(model)
+        if any(map(nn.parameter.is_lazy, model.module.parameters())):
+            model.assume("Lazy layers that did not run have no size yet, and are left out.")
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """The plugin that adds llmmem's own commands."""
 
-from llmmem.cli import estimate, gpus, measure, plugins, summary
+from llmmem.cli import counts, estimate, gpus, measure, plugins, summary
 from llmmem.hookspecs import hookimpl
 from llmmem.registry import Registry
 
 
 @hookimpl
 def llmmem_register(registry: Registry) -> None:
-    registry.commands += [*summary.COMMANDS, *estimate.COMMANDS, *measure.COMMANDS, gpus.COMMAND, plugins.COMMAND]
+    registry.commands += [*summary.COMMANDS, *estimate.COMMANDS, *counts.COMMANDS, *measure.COMMANDS]
+    registry.commands += [gpus.COMMAND, plugins.COMMAND]

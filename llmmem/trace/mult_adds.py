@@ -22,6 +22,12 @@ def _convolution(args: Args, result: Any) -> int:
     return int((source if transposed else result).numel() * math.prod(weight.shape[1:]))
 
 
+def _convolution_backward(args: Args, result: Any) -> int:
+    """The input's gradient and the weight's each cost what the forward pass did."""
+    gradient, source, weight, transposed, wanted = args[0], args[1], args[2], args[7], args[10]
+    return int(sum(wanted[:2]) * (source if transposed else gradient).numel() * math.prod(weight.shape[1:]))
+
+
 def _attention(args: Args, result: Any) -> int:
     """The whole attention matrix, with no discount for a causal mask."""
     query, key, value = args[:3]
@@ -36,6 +42,7 @@ _RULES = {
     **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot", "_grouped_mm", "_int_mm", "_scaled_mm"], _product(0)),
     **dict.fromkeys(["addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv", "_addmm_activation"], _product(1)),
     **dict.fromkeys(["convolution", "_convolution"], _convolution),
+    "convolution_backward": _convolution_backward,
     "_scaled_dot_product_flash_attention": _attention,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "_scaled_dot_product_efficient_attention": _attention,

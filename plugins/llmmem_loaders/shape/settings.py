@@ -15,6 +15,7 @@ Repeats = Annotated[int, Field(gt=0, le=MAX_REPEATS)]
 
 class ShapeSettings(SettingsGroup):
     title = "shape, in place of MODEL or to change its config"
+    commands = (*SettingsGroup.commands, "flops")
 
     model_size: Annotated[int, BeforeValidator(parse_count), Field(le=10**15)] | None = Field(
         None, description="parameters in all, such as 7B; the dimensions that are not given are solved for"

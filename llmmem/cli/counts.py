@@ -1,0 +1,45 @@
+"""`llmmem params` and `llmmem flops`."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+
+from llmmem import flops, params
+from llmmem.cli import flags
+from llmmem.cli.command import Command, print_json
+from llmmem.settings import SettingsGroup
+
+
+def _add_arguments(groups: Callable[[], list[type[SettingsGroup]]], parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    flags.add_settings(parser, groups())
+
+
+def _params(arguments: argparse.Namespace) -> int:
+    from llmmem.report.counts import params_report
+    from llmmem.report.terminal import show
+
+    result = params.count_parameters(flags.model_of(arguments), flags.settings_of(arguments))
+    if arguments.json:
+        print_json(result.to_dict())
+    else:
+        show(params_report(result))
+    return 0
+
+
+def _flops(arguments: argparse.Namespace) -> int:
+    from llmmem.report.counts import flops_report
+    from llmmem.report.terminal import show
+
+    result = flops.count_flops(flags.model_of(arguments), flags.settings_of(arguments))
+    if arguments.json:
+        print_json(result.to_dict())
+    else:
+        show(flops_report(result))
+    return 0
+
+
+COMMANDS = [
+    Command("params", "how many parameters each part has", _params, partial(_add_arguments, params.settings_groups)),
+    Command("flops", "how many operations, and how long", _flops, partial(_add_arguments, flops.settings_groups)),
+]
