@@ -11,11 +11,23 @@ import statistics
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from published import fms, one_gpu
+from published import fms, llama_cpp, nanotron, one_gpu, serving
 from published.scoring import Data, Row
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "accuracy.md"
-SETS = {function.__name__: function for function in (fms.fms, one_gpu.sdpa_tables, one_gpu.xmem, one_gpu.gpumemnet)}
+SETS = {
+    function.__name__: function
+    for function in (
+        fms.fms,
+        one_gpu.sdpa_tables,
+        one_gpu.xmem,
+        one_gpu.gpumemnet,
+        serving.qwen,
+        serving.vllm,
+        llama_cpp.llama_cpp,
+        nanotron.nanotron,
+    )
+}
 
 
 def describe(row: Row) -> str:

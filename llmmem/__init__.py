@@ -1,8 +1,11 @@
 """How much GPU memory a model needs, and whether a job fits. These names are the whole public interface."""
 
+from llmmem.configs.reader import ConfigReader, Reading
+from llmmem.configs.section import Section
 from llmmem.engine import estimate_inference, estimate_training
 from llmmem.errors import InputError, UntrustedCodeError, one_line, suggest
 from llmmem.estimate import Estimate
+from llmmem.gpus import all_gpus
 from llmmem.hardware import Hardware
 from llmmem.hookspecs import hookimpl
 from llmmem.kv_cache import cache_bytes, kv_element_bytes
@@ -11,6 +14,7 @@ from llmmem.layout import Layout, require_divisor
 from llmmem.model import CacheLayer, EmptyModel, Inputs, Loader
 from llmmem.plugins import registered
 from llmmem.registry import OptimizerRule, Registry, ScratchRule, look_up
+from llmmem.rewrite import Rewriter
 from llmmem.run import Run
 from llmmem.settings import (
     PRECISIONS,
@@ -28,15 +32,18 @@ from llmmem.settings import (
 )
 from llmmem.sources import Source, open_source
 from llmmem.summarize import Summary, summary
-from llmmem.timeline import Allocation, Event, Free, Mark, Timeline
+from llmmem.timeline import Allocation, Event, Free, Mark, Place, Timeline
 from llmmem.units import format_bytes, parse_count
+from llmmem.verdict import SPARE
 from llmmem.weights import Weight
 
 __all__ = [
     "PRECISIONS",
+    "SPARE",
     "Allocation",
     "CacheLayer",
     "CardSettings",
+    "ConfigReader",
     "EmptyModel",
     "Estimate",
     "Event",
@@ -51,9 +58,13 @@ __all__ = [
     "ModelSettings",
     "OptimizerRule",
     "ParallelSettings",
+    "Place",
+    "Reading",
     "Registry",
+    "Rewriter",
     "Run",
     "ScratchRule",
+    "Section",
     "Settings",
     "SettingsGroup",
     "ShardingSettings",
@@ -66,6 +77,7 @@ __all__ = [
     "UntrustedCodeError",
     "Weight",
     "WorkSettings",
+    "all_gpus",
     "ancestors",
     "cache_bytes",
     "estimate_inference",

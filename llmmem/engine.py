@@ -19,7 +19,7 @@ from llmmem.registry import look_up
 from llmmem.replay import Replay
 from llmmem.result import Result
 from llmmem.run import Run
-from llmmem.settings import CardSettings, InferSettings, TrainSettings
+from llmmem.settings import CardSettings, InferSettings, ShardingSettings, TrainSettings
 from llmmem.timeline import Allocation, Event, Timeline
 from llmmem.units import format_bytes
 from llmmem.verdict import Verdict, fit, replay_unlimited
@@ -57,6 +57,9 @@ def estimate(job: Job) -> Estimate:
     model = load(job.model, job.settings, inputs=job.inputs)
     model.assumptions[:0] = job.notes
     model.resolved |= asdict(layout)
+    sharding = job.settings[ShardingSettings]
+    if (sharding.fsdp or sharding.zero_stage) and layout.num_gpus == 1:
+        model.assume("There is one GPU, so nothing is sharded; --num_gpus changes that.")
     prepare(model)
     timelines, failure = _timelines(job.kind, model, hardware)
     replays = [replay_unlimited(timeline, hardware) for timeline in timelines]
@@ -68,17 +71,19 @@ def estimate(job: Job) -> Estimate:
     index = max(range(len(ranks)), key=lambda at: (_SEVERITY.index(ranks[at].verdict), ranks[at].device_bytes))
     no_card = not hardware.name and not hardware.memory_bytes
     common = _on_common_gpus(model, timelines[index], replays[index], hardware) if no_card else {}
-    _state_hardware(model, hardware)
+    _state_hardware(model, hardware, timelines[index].caching)
     parameters = [weight for weight in model.weights if not weight.is_buffer]
     result = Estimate(
         job=job.kind,
-        parameters=sum(weight.count * weight.split for weight in parameters),
-        trainable_parameters=sum(weight.count * weight.split for weight in parameters if weight.trainable),
+        parameters=sum(round(weight.count * weight.split) for weight in parameters),
+        trainable_parameters=sum(round(weight.count * weight.split) for weight in parameters if weight.trainable),
         gpu=hardware.name,
         gpu_memory_bytes=hardware.memory_bytes,
         headroom_bytes=hardware.memory_bytes and hardware.memory_bytes - ranks[index].device_bytes,
         common_gpus={name: _despite_failure(verdict) for name, verdict in common.items()} if failure else common,
         failure=failure,
+        host_bytes_per_node=ranks[index].host_bytes * layout.gpus_per_node,
+        uses_torch_allocator=timelines[index].caching and not hardware.is_cpu,
         layers=kept_for_backward(timelines[index].events),
         ranks=ranks,
         **{item.name: getattr(ranks[index], item.name) for item in fields(Usage)},
@@ -95,7 +100,7 @@ def _despite_failure(verdict: Verdict | None) -> Verdict:
 def _timelines(kind: str, model: EmptyModel, hardware: Hardware) -> tuple[list[Timeline], Failure | None]:
     hook = plugins().hook
     if supplied := hook.llmmem_timeline(model=model, job=kind, hardware=hardware):
-        return [supplied], None
+        return supplied if isinstance(supplied, list) else [supplied], None
     if flag := _uses_bf16(model):
         hardware.require_bf16(flag)
     events, failure = trace(kind, model, hardware)
@@ -163,13 +168,13 @@ def _on_common_gpus(
     return verdicts
 
 
-def _state_hardware(model: EmptyModel, hardware: Hardware) -> None:
+def _state_hardware(model: EmptyModel, hardware: Hardware, traced: bool) -> None:
     if hardware.is_cpu:
         model.assume("Kernels are the CPU's, and there is no caching allocator.")
         return
-    if hardware.gpu is None:
+    if traced and hardware.gpu is None:
         model.assume("Kernels are an A100's; --gpu names another card.")
-    elif hardware.gpu.vendor == "amd":
+    elif traced and hardware.gpu and hardware.gpu.vendor == "amd":
         model.assume("ROCm is taken to choose kernels as CUDA does on an A100.")
     context = format_bytes(hardware.overhead_bytes - hardware.misc_bytes)
     model.assume(f"The CUDA context takes {context}, and nothing else uses the card; --misc_mem_gib adds to that.")

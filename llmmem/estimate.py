@@ -61,6 +61,8 @@ class Estimate(Usage, Result):
     gpu: str | None
     gpu_memory_bytes: int | None
     headroom_bytes: int | None
+    host_bytes_per_node: int
+    uses_torch_allocator: bool
     common_gpus: dict[str, Verdict | None]
     """With no card named, the verdict on each of the common ones that can run the job."""
     failure: Failure | None

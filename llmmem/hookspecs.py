@@ -45,8 +45,8 @@ def llmmem_prepare(model: "EmptyModel", stage: str) -> None:
 
 
 @hookspec(firstresult=True)
-def llmmem_timeline(model: "EmptyModel", job: str, hardware: "Hardware") -> "Timeline | None":
-    """Return a finished timeline for work that is not traced, such as a formula's or another runtime's; or None.
+def llmmem_timeline(model: "EmptyModel", job: str, hardware: "Hardware") -> "Timeline | list[Timeline] | None":
+    """Return finished timelines, one a distinct GPU, for work that is not traced, such as a formula's; or None.
 
     The next three hooks are then skipped.
     """

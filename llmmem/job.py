@@ -1,10 +1,20 @@
-"""What the user asked for, from flags or keywords, as a model and its settings."""
+"""What the user asked for, from flags, keywords and config files, as a model and its settings."""
 
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from llmmem.configs.files import read_file
+from llmmem.configs.merge import Merged
+from llmmem.configs.reader import Reading
+from llmmem.errors import InputError
+from llmmem.layout import Layout
 from llmmem.plugins import plugins
 from llmmem.settings import Settings
+
+_SHAPES = ("model_size", "hidden_size", "num_layers")  # any of these makes a model with no name
 
 
 @dataclass
@@ -17,7 +27,49 @@ class Job:
     inputs: object = None
     notes: list[str] = field(default_factory=list)
     """Sentences for the result's assumptions."""
+    merged: Merged | None = None
+    """Where each setting came from, when there are config files."""
 
 
 def make_job(kind: str, model: Any, values: dict[str, Any], inputs: object = None) -> Job:
-    return Job(kind, model, plugins().settings(kind, values), inputs)
+    """`values["config"]` holds paths of config files, or the readings of `configs.files.read_text`."""
+    flags = {key: value for key, value in values.items() if key != "config"}
+    readings = _readings(kind, values.get("config"))
+    if not readings:
+        return Job(kind, model, plugins().settings(kind, flags), inputs)
+    merged = Merged(kind, readings, model, flags)
+    with naming_files(merged):
+        settings = plugins().settings(kind, merged.given)
+        Layout.of(settings)
+    _require_model(merged, readings)
+    return Job(kind, merged.model, settings, inputs, merged.notes(), merged)
+
+
+@contextmanager
+def naming_files(merged: Merged | None) -> Iterator[None]:
+    """A refusal speaks of flags, which puzzles someone who gave a file."""
+    try:
+        yield
+    except InputError as error:
+        if merged is None:
+            raise
+        raise merged.blame(error) from error
+
+
+def _readings(kind: str, config: object) -> list[Reading]:
+    readings = []
+    for item in config if isinstance(config, list | tuple) else [] if config is None else [config]:
+        if not isinstance(item, str | os.PathLike | Reading):
+            raise InputError(f"config takes a file's path or a list of them, not a {type(item).__name__}.")
+        readings += [item] if isinstance(item, Reading) else read_file(item, kind)
+    return readings
+
+
+def _require_model(merged: Merged, readings: Sequence[Reading]) -> None:
+    if merged.model is not None or merged.given.keys() & _SHAPES:
+        return
+    missing = [
+        f"{item.file} names {item.missing_model}, which is out of reach" for item in readings if item.missing_model
+    ]
+    cause = missing[-1] if missing else f"There is no model in {' or '.join(item.file for item in readings)}"
+    raise InputError(f"{cause}. Name a model as well: a Hub id, a folder or a config.json.")

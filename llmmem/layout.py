@@ -48,6 +48,5 @@ def require_divisor(flag: str, degree: int, count: int, things: str) -> None:
             *[item for item in divisors if item < degree][-1:],
             *[item for item in divisors if item > degree][:1],
         ]
-        raise InputError(
-            f"{flag} {degree} does not divide the {count} {things}. The nearest that do: {' and '.join(map(str, nearest))}."
-        )
+        cure = " and ".join(map(str, nearest))
+        raise InputError(f"{flag} {degree} does not divide the {count} {things}. The nearest that do: {cure}.")

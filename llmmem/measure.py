@@ -45,6 +45,7 @@ def measure(job: str, reference: str, values: dict[str, Any]) -> Measurement:
     if asked not in ("", "local", "cpu") or values.get("gpu_memory"):
         raise InputError("llmmem measure runs on this machine. Leave out --gpu and --gpu_memory, or give --gpu cpu.")
     plugins().settings(job, values)  # a bad flag should not wait for torch
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler complains on stderr when it finds no GPU
     import torch
 
     on_gpu = asked == "local" or (not asked and torch.cuda.is_available())

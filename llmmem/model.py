@@ -48,6 +48,8 @@ class EmptyModel:
 
     has_module = True
     generates = False
+    fused_attention = False
+    """Set by a framework whose own attention is flash attention, whatever the model's library would choose."""
     module: "nn.Module"
     """Set by the core to what `build` returned."""
 
@@ -64,7 +66,7 @@ class EmptyModel:
         self.metadata: dict[str, Any] = {}
         """The model's config or header, as plain data."""
         self.dimensions: dict[str, int] = {}
-        """Those that apply, of `hidden_size`, `num_heads`, `num_kv_heads`, `head_dim`, `vocab_size` and `topk`."""
+        """Any of `hidden_size`, `num_heads`, `num_kv_heads`, `head_dim`, `vocab_size`, `max_positions`, `topk`."""
         self.split_plan: dict[str, Literal["column", "row", "whole"]] = {}
         """The model's own tensor-parallel plan, by pattern of module or weight name."""
         self.language_head: str | None = None
@@ -89,6 +91,12 @@ class EmptyModel:
         """Name the repeated blocks, in order."""
         types = {name: type(layer).__name__ for name, layer in self.module.named_modules()}
         return find_blocks(types, self.block_types)
+
+    def main_blocks(self) -> list[str]:
+        """Name the blocks that a pipeline deals out: all but those of a vision or audio tower."""
+        blocks = self.blocks()
+        towers = ("vision", "visual", "audio")
+        return [name for name in blocks if not any(word in name for word in towers)] or blocks
 
     def cast(self, module: "nn.Module") -> "nn.Module":
         """Bring the module that `build` returned to `--precision`."""

@@ -38,7 +38,7 @@ class Plugins:
         self.registry.loaders.sort(key=lambda loader: (loader.order, loader.name))
 
     def settings(self, command: str, values: dict[str, Any]) -> Settings:
-        return Settings(self.registry.settings_for(command), values)
+        return Settings(command, self.registry.settings_for(command), values)
 
     def _load(self, entry: EntryPoint) -> PluginInfo:
         distribution, version = (entry.dist.name, entry.dist.version) if entry.dist else ("", "")

@@ -74,7 +74,14 @@ def _record(name: str, tensor: torch.Tensor, layer: nn.Module, is_buffer: bool) 
     )
     if stored := getattr(tensor, _STORED, None):
         parts = stored.parts if stored.format else (stored.count * tensor.element_size(),)
-        return replace(record, shape=stored.shape, split=stored.split, format=stored.format, parts=parts)
+        return replace(
+            record,
+            shape=stored.shape,
+            split=stored.split,
+            activation_split=stored.activation_split,
+            format=stored.format,
+            parts=parts,
+        )
     return record
 
 

@@ -38,6 +38,10 @@ class Run:
     ) -> None:
         """Say what tensors are for, where the phase does not."""
 
+    def skipping(self) -> AbstractContextManager[object]:
+        """In a trace, record only what outlives this context: a short cut to a later state, which no real run takes."""
+        return nullcontext()
+
     def autocast(self, dtype: "dtype | None") -> AbstractContextManager[object]:
         import torch
 

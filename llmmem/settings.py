@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
 from llmmem.errors import InputError, suggest
@@ -186,6 +186,15 @@ class ShardingSettings(SettingsGroup):
     fsdp: int | None = Field(None, ge=1, le=2, description="shard with this version of FSDP")
     offload: Literal["optimizer", "all"] | None = Field(None, description="keep these on the host, under ZeRO or FSDP")
 
+    @model_validator(mode="after")
+    def _agree(self) -> "ShardingSettings":
+        if self.fsdp and self.zero_stage is not None:
+            raise ValueError("--fsdp and --zero_stage are two ways to shard. Give one.")
+        stages = "3" if self.offload == "all" else "1, 2 or 3"
+        if self.offload and not self.fsdp and (self.zero_stage or 0) < int(stages[0]):
+            raise ValueError(f"--offload {self.offload} needs --fsdp, or --zero_stage {stages}.")
+        return self
+
 
 CORE_GROUPS = (
     ModelSettings,
@@ -211,7 +220,8 @@ def spellings(name: str, field: FieldInfo) -> list[str]:
 class Settings:
     """One job's validated settings. Read a group with `settings[WorkSettings].sequence_length`."""
 
-    def __init__(self, groups: Iterable[type[SettingsGroup]], values: Mapping[str, Any]) -> None:
+    def __init__(self, job: str, groups: Iterable[type[SettingsGroup]], values: Mapping[str, Any]) -> None:
+        self.job = job
         unused = {key: value for key, value in values.items() if value is not None}
         self._groups: dict[type[SettingsGroup], SettingsGroup] = {}
         known: list[str] = []

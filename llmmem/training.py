@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from llmmem.errors import InputError
-from llmmem.layers import find_blocks
 from llmmem.model import EmptyModel
 
 
@@ -42,8 +41,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def checkpoint_blocks(model: EmptyModel) -> None:
-    types = {name: type(layer).__name__ for name, layer in model.module.named_modules()}
-    blocks = find_blocks(types, model.block_types)
+    blocks = model.blocks()
     if not blocks:
         raise InputError(f"--gradient_checkpointing: {model.name} has no repeated blocks to recompute. Leave it out.")
     for name in blocks:

@@ -29,8 +29,10 @@ class Weight:
     is_buffer: bool = False
     transposed: bool = False
     """Whether a matrix is held as (inputs, outputs) rather than torch's usual (outputs, inputs)."""
-    split: int = 1
+    split: float = 1
     """How many tensor- or expert-parallel ranks share it. `shape` and `parts` are then one rank's."""
+    activation_split: float = 1
+    """How many ranks share the wide activations on its split side."""
     aliases: tuple[str, ...] = ()
 
     @property

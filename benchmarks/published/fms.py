@@ -1,28 +1,52 @@
 """fms-acceleration's fine-tuning runs: Trainer on A100s, with packed batches and foreach AdamW."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
+
+import torch
 
 import llmmem
-from published.scoring import Data, Row
+from published.scoring import Data, Row, causal_loss
 
 _SETS = {"full": "full fine-tuning", "lora": "LoRA", "qlora": "QLoRA"}
 
 
 def fms(data: Data) -> Iterator[Row]:
+    """Each row twice: with today's loss, as users get it, and with the loss of the version that was measured."""
     for row in data.rows("fms_trainer_lora_qlora_fsdp"):
         name = f"fms {_SETS[row['method']]}, {'one GPU' if row['num_gpus'] == '1' else 'two GPUs'}"
         case = f"{row['model']} {row['quantization']} batch {row['batch_per_gpu']}"
         if reason := _left_out(row):
             yield Row(name, case, left_out=reason)
             continue
-        estimate = llmmem.estimate_training(data.model(row["model"]), **settings(row))
-        measured = int(row["value"] or 0)
-        yield Row(name, case, measured, estimate.peak_allocated_bytes, row["status"] == "ok", estimate.verdict)
+        variants = {name: nullcontext()}
+        if row["method"] != "full":
+            variants[f"{name}, 4.48's loss"] = causal_loss(_shifting_logits)
+        for label, context in variants.items():
+            with context:
+                estimate = llmmem.estimate_training(data.model(row["model"]), **settings(row))
+            yield Row(
+                label,
+                case,
+                int(row["value"] or 0),
+                estimate.peak_allocated_bytes,
+                row["status"] == "ok",
+                estimate.verdict,
+            )
+
+
+def _shifting_logits(logits, labels, vocab_size, **_):
+    """transformers 4.48 shifted the logits, which copies them, where today's shifts the labels."""
+    logits = logits.float()
+    shifted = logits[:, :-1].contiguous()
+    return torch.nn.functional.cross_entropy(shifted.view(-1, vocab_size), labels[:, 1:].reshape(-1))
 
 
 def _left_out(row: dict[str, str]) -> str | None:
-    if row["num_gpus"] != "1" or row["quantization"]:
-        return "not modelled"
+    if row["framework_config"] == "baseline-peft-bnb":
+        return "a preparation that peft no longer has"
+    if "Mixtral" in row["model"] and row["quantization"].startswith("nf4"):
+        return "experts were quantized then"
     return None
 
 
@@ -39,4 +63,8 @@ def settings(row: dict[str, str]) -> dict[str, object]:
     }
     if row["lora_r"]:
         chosen |= {"lora_rank": row["lora_r"], "lora_dropout": row["lora_dropout"], "lora_targets": row["lora_targets"]}
-    return chosen
+    if row["quantization"]:
+        chosen |= {"no_kbit_upcast": True} | (
+            {"quantization": "gptq"} if row["quantization"] == "gptq" else {"qlora": True}
+        )
+    return chosen | ({"num_gpus": 2, "fsdp": 1} if row["num_gpus"] == "2" else {})

@@ -3,27 +3,28 @@
 from collections.abc import Iterator
 
 import llmmem
-from published.scoring import Data, Row
+from published.scoring import Data, Row, causal_loss
 
 MIB = 2**20
 
 
 def sdpa_tables(data: Data) -> Iterator[Row]:
-    """Backward from the logits with no optimizer, while the previous output stays alive."""
+    """Backward from the sum of the logits with no optimizer, while the previous output stays alive."""
     cards = {"RTX 3080 Ti 16GB": ("rtx-3090", "15.7GiB"), "RTX 2060 8GB": ("t4", "7.7GiB")}  # the same kernels
     for row in data.rows("transformers_sdpa_tables"):
         gpu, memory = cards[row["gpu"]]
-        estimate = llmmem.estimate_training(
-            data.model(row["model"]),
-            precision="fp16",
-            attention=row["attention"],
-            batch_size=row["batch"],
-            sequence_length=row["seq_len"],
-            optimizer="none",
-            keep_outputs=True,
-            gpu=gpu,
-            gpu_memory=memory,
-        )
+        with causal_loss(lambda logits, *_, **__: logits.sum()):
+            estimate = llmmem.estimate_training(
+                data.model(row["model"]),
+                precision="fp16",
+                attention=row["attention"],
+                batch_size=row["batch"],
+                sequence_length=row["seq_len"],
+                optimizer="none",
+                keep_outputs=True,
+                gpu=gpu,
+                gpu_memory=memory,
+            )
         case = f"{row['model']} {row['attention']} {row['batch']}x{row['seq_len']}"
         measured = float(row["value"] or 0) * 1e6
         yield Row("SDPA tables", case, measured, estimate.peak_allocated_bytes, row["status"] == "ok", estimate.verdict)
@@ -38,6 +39,7 @@ def xmem(data: Data) -> Iterator[Row]:
             image_size=row["image_size"] or None,
             sequence_length=row["max_seq_len"] or None,
             optimizer=row["optimizer"].split()[0].lower(),
+            attention="eager" if row["model"] == "t5-small" else None,  # T5 had no other then
             keep_outputs=True,
             gpu="rtx-3060",
         )

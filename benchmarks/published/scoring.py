@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 from published.dimensions import DIMENSIONS, SAME_AS
 
@@ -56,3 +57,10 @@ def saved(config: str) -> str:
     folder = Path(tempfile.mkdtemp(dir=_scratch().name))
     (folder / "config.json").write_text(config)
     return str(folder)
+
+
+def causal_loss(function):
+    """Give causal language models the loss that a measurement was taken with."""
+    from transformers.loss.loss_utils import LOSS_MAPPING
+
+    return mock.patch.dict(LOSS_MAPPING, ForCausalLM=function)

@@ -40,6 +40,7 @@ def add_settings(parser: argparse.ArgumentParser, groups: Iterable[type[Settings
             sections[group.title] = parser.add_argument_group(group.title)
         for name, field in group.model_fields.items():
             flags = [f"--{spelling}" for spelling in spellings(name, field)]
+            flags += [flag[1:] for flag in flags[1:] if len(flag) <= 5]  # a short alias, as in llama.cpp's -ngl
             options = _options(name, field)
             sections[group.title].add_argument(*flags, dest=_PREFIX + name, default=None, help=_help(field), **options)
 

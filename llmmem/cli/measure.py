@@ -5,13 +5,8 @@ from functools import partial
 
 from llmmem.cli import flags
 from llmmem.cli.command import Command, print_json
-from llmmem.cli.estimate import JOBS
-from llmmem.plugins import plugins
-
-
-def _add_arguments(job: str, parser: argparse.ArgumentParser) -> None:
-    flags.add_model(parser)
-    flags.add_settings(parser, plugins().registry.settings_for(job))
+from llmmem.cli.estimate import JOBS, add_job, job_of
+from llmmem.job import naming_files
 
 
 def _run(job: str, arguments: argparse.Namespace) -> int:
@@ -19,7 +14,10 @@ def _run(job: str, arguments: argparse.Namespace) -> int:
     from llmmem.report.estimate import measurement_report
     from llmmem.report.terminal import show
 
-    result = measure(job, flags.model_of(arguments), flags.settings_of(arguments))
+    asked = job_of(job, arguments)
+    with naming_files(asked.merged):
+        result = measure(job, asked.model, asked.merged.given if asked.merged else flags.settings_of(arguments))
+    result.assumptions[:0] = asked.notes
     if arguments.json:
         print_json(result.to_dict())
     else:
@@ -28,4 +26,4 @@ def _run(job: str, arguments: argparse.Namespace) -> int:
 
 
 _ABOUT = "run that step for real here, and compare it with the estimate"
-COMMANDS = [Command(f"measure {job}", _ABOUT, partial(_run, job), partial(_add_arguments, job)) for job in JOBS]
+COMMANDS = [Command(f"measure {job}", _ABOUT, partial(_run, job), partial(add_job, job)) for job in JOBS]

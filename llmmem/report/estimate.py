@@ -41,8 +41,8 @@ def _heading(estimate: Estimate) -> RenderableType:
     if estimate.job == "train" and estimate.trainable_parameters != estimate.parameters:
         parts[0] += f" ({estimate.trainable_parameters:,} trained)"
     parts.append(f"batch {settings['micro_batch_size']}")
-    if settings.get("sequence_length"):
-        parts.append(f"{settings['sequence_length']:,} tokens")
+    if tokens := settings.get("total_sequence_length") or settings.get("sequence_length"):
+        parts.append(f"{tokens:,} tokens")
     if settings["num_gpus"] > 1:
         parts.append(f"{settings['num_gpus']:,} GPUs, of which the fullest is shown")
     return plain(estimate.model, "bold") + plain(f" ({estimate.library}): {', '.join(parts)}")
@@ -71,29 +71,30 @@ def _verdict(estimate: Estimate) -> Iterator[RenderableType]:
 
 
 def _counters(estimate: Estimate) -> Iterator[tuple[str, str]]:
-    if estimate.gpu == "cpu":
-        yield "Allocated", format_bytes(estimate.peak_allocated_bytes)
-        return
-    sources = ("torch.cuda.max_memory_allocated", "torch.cuda.max_memory_reserved", "nvidia-smi")
-    for (key, label), source in zip(_COUNTERS.items(), sources, strict=True):
-        yield label, f"{format_bytes(getattr(estimate, key)):>12}  as {source}"
+    counters = [("Allocated", estimate.peak_allocated_bytes, "")]
+    if estimate.uses_torch_allocator:
+        counters = [("Allocated", estimate.peak_allocated_bytes, "as torch.cuda.max_memory_allocated")]
+        counters.append(("Reserved", estimate.peak_reserved_bytes, "as torch.cuda.max_memory_reserved"))
+    if estimate.gpu != "cpu":
+        counters.append(("On the card", estimate.device_bytes, "as nvidia-smi"))
     if estimate.host_bytes:
-        yield "On the host", f"{format_bytes(estimate.host_bytes):>12}"
+        in_node = f"for each GPU; {format_bytes(estimate.host_bytes_per_node)} for each node"
+        counters.append(("On the host", estimate.host_bytes, in_node if estimate.settings["num_gpus"] > 1 else ""))
+    for label, size, note in counters:
+        yield label, f"{format_bytes(size):>12}  {note}"
 
 
 def _breakdown(estimate: Estimate) -> Iterator[RenderableType]:
     where = f", in {estimate.peak_module}" if estimate.peak_module else ""
-    yield plain(f"The peak is in the {estimate.peak_phase} phase{where}", "bold")
+    has_phases = estimate.method == "trace"
+    yield plain(f"The peak is in the {estimate.peak_phase} phase{where}" if has_phases else "What takes it", "bold")
     yield facts(
         (name, f"{format_bytes(size):>12}  {'█' * round(_BAR_WIDTH * size / estimate.peak_allocated_bytes)}")
         for name, size in estimate.breakdown.items()
         if size
     )
-    yield plain(
-        "Peak of each phase: "
-        + ", ".join(f"{name} {format_bytes(size)}" for name, size in estimate.phase_peaks.items()),
-        "dim",
-    )
+    peaks = ", ".join(f"{name} {format_bytes(size)}" for name, size in estimate.phase_peaks.items())
+    yield from [plain(f"Peak of each phase: {peaks}", "dim")] if has_phases else []
 
 
 def _tensor_name(item: Tensors) -> str:

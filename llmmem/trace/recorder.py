@@ -2,6 +2,7 @@
 
 import bisect
 import gc
+import math
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,16 +14,19 @@ from torch import Tensor
 
 from llmmem.hardware import Hardware
 from llmmem.model import EmptyModel
+from llmmem.plugins import plugins
 from llmmem.records import dtype_name, tensors_by_name
 from llmmem.run import Run
-from llmmem.settings import TrainSettings
+from llmmem.settings import ParallelSettings, ShardingSettings, TrainSettings
 from llmmem.timeline import Allocation, Category, Event, Free, Mark, Place
 from llmmem.trace import private
 from llmmem.trace.empty import empty_tensors
 from llmmem.trace.kernels import kernels_of
 from llmmem.trace.operators import Args, Kwargs, Operator, tensors_in
 from llmmem.trace.scratch import PRODUCTS, scratch
+from llmmem.trace.shares import WHOLE, Share, Shares, set_share, share_of, weight_product
 from llmmem.walk import watching
+from llmmem.weights import Weight
 
 # Autograd runs these in place when it holds the only reference, but never under a dispatch mode or on meta.
 _IN_PLACE_WHEN_REAL = {"add", "scatter", "scatter_add", "index_add", "index_put", "masked_scatter"}
@@ -42,6 +46,11 @@ class Recorder(Run):
         self._node_numbers: list[int] = []
         self._node_modules: list[str] = []
         self._backward_module = ""
+        sharding = model.settings[ShardingSettings]
+        self._sequence_split = model.settings[ParallelSettings].tp if sharding.sequence_parallel else 1
+        # Following shares costs time, and only split or quantized weights need it.
+        needs_shares = any(weight.split > 1 or weight.format for weight in model.weights)
+        self._shares = Shares(self._sequence_split) if needs_shares else None
         self._donation: tuple[Allocation, int, int] | None = None
 
     @contextmanager
@@ -72,7 +81,25 @@ class Recorder(Run):
     ) -> None:
         for tensor in tensors:
             if (found := self._live.get(id(tensor.untyped_storage()))) and found[0].category != "weights":
-                found[0].category, found[0].weight, found[0].place = category, weight, place or found[0].place
+                allocation = found[0]
+                allocation.category, allocation.weight, allocation.place = category, weight, place or allocation.place
+                if category == "gradients" and weight and self._shares:
+                    share = self._shares.of_weight(weight)
+                    allocation.bytes = math.ceil(tensor.untyped_storage().nbytes() / share.split)
+                    set_share(tensor, share)
+
+    @contextmanager
+    def skipping(self) -> Iterator[None]:
+        start = len(self.events)
+        yield
+        skipped = self.events[start:]
+        born = {event for event in skipped if isinstance(event, Allocation)}
+        gone = {event.allocation for event in skipped if isinstance(event, Free)}
+        older = [event for event in skipped if isinstance(event, Free) and event.allocation not in born]
+        self.events[start:] = [
+            *older,
+            *(event for event in skipped if isinstance(event, Allocation) and event not in gone),
+        ]
 
     def backward(self, loss: Tensor) -> None:
         private.run_backward(loss)
@@ -111,6 +138,8 @@ class Recorder(Run):
             ]
             self.events += parts
             self._track(tensor, parts[0])
+            if self._shares:
+                self._shares.add_weight(tensor, weight)
             if tensor.requires_grad and tensor.is_leaf:
                 stack.callback(
                     tensor.register_post_accumulate_grad_hook(partial(self._on_gradient, weight.name)).remove
@@ -146,24 +175,26 @@ class Recorder(Run):
             self._follow_backward()
         category: Category = "temporary" if in_backward or self._phase == "optimizer" else "activations"
         position = len(self.events)
-        for tensor in tensors_in(result):
-            if tensor.is_meta and id(storage := tensor.untyped_storage()) not in self._live:
-                allocation = Allocation(
-                    storage.nbytes(),
-                    category,
-                    self.module,
-                    None,
-                    dtype_name(tensor.dtype),
-                    tuple(tensor.shape),
-                    operator.name,
-                )
-                self.events.append(allocation)
-                self._track(tensor, allocation)
+        phase = "forward" if self._phase == "backward" and not in_backward else self._phase
+        shares = self._shares and self._shares.of_results(operator, args, result, phase)
+        for index, tensor in enumerate(tensors_in(result)):
+            if tensor.is_meta and id(tensor.untyped_storage()) not in self._live:
+                self._add(tensor, category, operator.name, shares[index] if shares else WHOLE)
         self._donation = None
         if in_backward and operator.name in _IN_PLACE_WHEN_REAL and _is_reusable(args[0], result):
             found = self._live.get(id(args[0].untyped_storage()))
             self._donation = found and (found[0], id(result.untyped_storage()), position)
         self._add_scratch(operator, args, result)
+
+    def _add(self, tensor: Tensor, category: Category, operator: str, share: Share) -> None:
+        size = math.ceil(tensor.untyped_storage().nbytes() / share.split)
+        allocation = Allocation(
+            size, category, self.module, None, dtype_name(tensor.dtype), tuple(tensor.shape), operator
+        )
+        self.events.append(allocation)
+        self._track(tensor, allocation)
+        if share is not WHOLE:
+            set_share(tensor, share)
 
     def _follow_backward(self) -> None:
         self.running.clear()  # recomputation stops early, by an exception that skips the modules' exits
@@ -181,13 +212,41 @@ class Recorder(Run):
         if operator.name in PRODUCTS and not self.hardware.is_cpu and thread not in self._threads_with_workspace:
             self._threads_with_workspace.add(thread)
             self.events.append(Allocation(self.hardware.blas_workspace_bytes, "workspace", operator="cuBLAS"))
-        if sizes := scratch(operator, args, result, self.hardware.is_cpu):
-            is_cudnn = operator.name.startswith("convolution") and not self.hardware.is_cpu
-            category: Category = "workspace" if is_cudnn else "temporary"
-            buffers = [
-                Allocation(size, category, self.module, operator=operator.name, optional=is_cudnn) for size in sizes
-            ]
-            self.events += [*buffers, *map(Free, buffers)]
+        sizes = scratch(operator, args, result, self.hardware.is_cpu)
+        if sizes and self._shares:
+            split = max(share_of(item).split for item in tensors_in(args))
+            sizes = [math.ceil(size / split) for size in sizes]
+        if operator.name.startswith("convolution") and not self.hardware.is_cpu:
+            self._transient(sizes, "workspace", operator.name, optional=True)
+        elif sizes:
+            self._transient(sizes, "temporary", operator.name)
+        if self._shares and (product := weight_product(operator, args)):
+            self._add_product_buffers(*product, result)
+
+    def _add_product_buffers(self, weight: Weight, other: Tensor, result: Tensor) -> None:
+        if weight.format:
+            rule = plugins().registry.format_scratch.get(weight.format)
+            in_backward = self._phase == "backward" and not torch.is_grad_enabled()
+            sizes = (
+                rule(weight, other.numel() // other.shape[-1], in_backward)
+                if rule
+                else [weight.cast(weight.dtype).bytes]
+            )
+            self._transient(sizes, "temporary", "unpack")
+        if weight.split == 1:
+            return
+        share = share_of(other)
+        if share.by_sequence and self._model.settings[TrainSettings].framework not in ("megatron", "nanotron"):
+            # DTensor keeps the gathered input for backward, where those two gather it again.
+            self._live[id(other.untyped_storage())][0].bytes = other.untyped_storage().nbytes()
+        elif share.by_sequence:
+            self._transient([other.nbytes], "communication", "all_gather")
+        elif share.split > 1 or weight.activation_split == 1:
+            self._transient([result.nbytes], "communication", "all_reduce")
+
+    def _transient(self, sizes: list[int], category: Category, operator: str, optional: bool = False) -> None:
+        buffers = [Allocation(size, category, self.module, operator=operator, optional=optional) for size in sizes]
+        self.events += [*buffers, *map(Free, buffers)]
 
 
 def _is_reusable(operand: Tensor, result: Tensor) -> bool:

@@ -2,11 +2,23 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
-from llmmem import PRECISIONS, EmptyModel, InputError, Registry, SettingsGroup, hookimpl, one_line, suggest
+from llmmem import (
+    PRECISIONS,
+    EmptyModel,
+    InputError,
+    Registry,
+    SettingsGroup,
+    TrainSettings,
+    hookimpl,
+    one_line,
+    suggest,
+)
 
 ALL_LINEAR = "all-linear"
+QLORA_RANK = 16
+_UPCAST_FORMATS = {"int8", "nf4", "fp4", "awq"}  # peft 0.22.0, utils/other.py, leaves GPTQ alone
 
 
 class LoraSettings(SettingsGroup):
@@ -17,18 +29,15 @@ class LoraSettings(SettingsGroup):
     lora_targets: list[str] = Field([ALL_LINEAR], description="the layers that get adapters, by the end of their names")
     lora_dropout: float = Field(0.0, ge=0, lt=1, description="dropout before each adapter")
     lora_dtype: Literal["fp32", "bf16", "fp16"] = Field("fp32", description="the adapters' dtype")
+    no_kbit_upcast: bool = Field(
+        False, description="over quantized weights, skip peft's upcast of embeddings, norms and head to fp32"
+    )
 
     @field_validator("lora_targets", mode="before")
     @classmethod
     def _split(cls, value: Any) -> Any:
         words = " ".join(map(str, value)) if isinstance(value, list | tuple | set) else str(value)
         return [ALL_LINEAR if word in ("all", "all_linear") else word for word in words.replace(",", " ").split()]
-
-    @model_validator(mode="after")
-    def _needs_rank(self) -> "LoraSettings":
-        if self.model_fields_set and not self.lora_rank:
-            raise ValueError(f"--{min(self.model_fields_set)} needs --lora_rank, such as --lora_rank 16.")
-        return self
 
 
 def _targets(model: EmptyModel, asked: list[str]) -> list[str] | str:
@@ -50,12 +59,12 @@ def _targets(model: EmptyModel, asked: list[str]) -> list[str] | str:
     return asked
 
 
-def _add_adapters(model: EmptyModel, options: LoraSettings) -> None:
+def _add_adapters(model: EmptyModel, options: LoraSettings, rank: int) -> None:
     import peft
     import torch
 
     targets = _targets(model, options.lora_targets)
-    config = peft.LoraConfig(r=options.lora_rank, target_modules=targets, lora_dropout=options.lora_dropout)
+    config = peft.LoraConfig(r=rank, target_modules=targets, lora_dropout=options.lora_dropout)
     try:
         peft.inject_adapter_in_model(config, model.module)
     except (ValueError, TypeError) as error:
@@ -67,6 +76,20 @@ def _add_adapters(model: EmptyModel, options: LoraSettings) -> None:
         model.assume("Adapters are fp32, as in peft; --lora_dtype changes that.")
 
 
+def _upcast(model: EmptyModel) -> None:
+    """As peft's `prepare_model_for_kbit_training`. A quantized layer casts its own bias back."""
+    quantized = {weight.module for weight in model.weights if weight.format}
+    for weight in model.weights:
+        if weight.module not in quantized and not weight.is_buffer and weight.dtype in ("float16", "bfloat16"):
+            parameter = model.module.get_parameter(weight.name)
+            parameter.data = parameter.data.float()
+    model.assume("peft upcasts the weights that are not quantized to fp32; --no_kbit_upcast leaves them.")
+    if not model.settings[TrainSettings].gradient_checkpointing:
+        model.assume(
+            "Checkpointing is off. peft's preparation usually turns it on: for that, add --gradient_checkpointing."
+        )
+
+
 @hookimpl
 def llmmem_register(registry: Registry) -> None:
     registry.settings.append(LoraSettings)
@@ -74,5 +97,22 @@ def llmmem_register(registry: Registry) -> None:
 
 @hookimpl
 def llmmem_prepare(model: EmptyModel, stage: str) -> None:
-    if stage == "adapt" and model.has_module and model.settings[LoraSettings].lora_rank:
-        _add_adapters(model, model.settings[LoraSettings])
+    if stage != "adapt" or model.settings.job != "train" or not model.has_module:
+        return
+    options = model.settings[LoraSettings]
+    formats = {weight.format for weight in model.weights if weight.format}
+    rank = options.lora_rank
+    if rank is None and model.settings.to_dict().get("qlora"):
+        rank = model.resolved["lora_rank"] = QLORA_RANK
+        model.assume(f"Adapters have rank {rank}; --lora_rank changes that.")
+    if rank:
+        if formats & _UPCAST_FORMATS and not options.no_kbit_upcast:
+            _upcast(model)
+        _add_adapters(model, options, rank)
+    elif options.model_fields_set:
+        raise InputError(f"--{min(options.model_fields_set)} needs --lora_rank, such as --lora_rank 16.")
+    elif formats and not any("lora_" in weight.name for weight in model.weights):
+        raise InputError(
+            f"{' and '.join(sorted(formats))} weights cannot be trained. Train adapters with --qlora (nf4) or "
+            "--lora_rank, or train the model unquantized: no --quantization, or --set quantization_config=null."
+        )

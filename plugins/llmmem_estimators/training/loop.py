@@ -32,7 +32,9 @@ class Loop:
         self.shared, self.options = model.settings[TrainSettings], model.settings[LoopSettings]
         default = "trainer" if model.library == "transformers" and not self.options.keep_outputs else "torch"
         self.framework = model.resolved["framework"] = self.shared.framework or default
-        self.autocast = getattr(torch, PRECISIONS.get(self.shared.mixed_precision, ""), None)
+        self.autocast = getattr(
+            torch, PRECISIONS.get(model.resolved.get("mixed_precision", self.shared.mixed_precision), ""), None
+        )
         self.names = {weight: name for name, weight in model.module.named_parameters() if weight.requires_grad}
         self._check()
         make_optimizer = look_up(registered().optimizers, self.options.optimizer, "--optimizer")
@@ -51,7 +53,7 @@ class Loop:
             raise InputError(f"--momentum is for --optimizer sgd or rmsprop, not {self.options.optimizer}.")
 
     def _state_assumptions(self) -> None:
-        loop = "Trainer's" if self.framework == "trainer" else "the textbook one"
+        loop = {"trainer": "Trainer's", "torch": "the textbook one"}.get(self.framework, f"{self.framework}'s")
         if self.optimizer is None:
             self.model.assume(f"The loop is {loop}, and stops after backward.")
             return
@@ -59,6 +61,8 @@ class Loop:
         self.model.assume(
             f"The loop is {loop}, with {choice}; --framework, --optimizer and --optimizer_impl change that."
         )
+        if self.model.resolved.get("master_weights"):
+            return
         if any(weight.element_size() == 2 for weight in self.names):
             self.model.assume(
                 "16-bit weights train with no fp32 copy; for one, give --precision fp32 --mixed_precision bf16."

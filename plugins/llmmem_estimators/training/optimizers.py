@@ -25,7 +25,7 @@ def _implementation(model: EmptyModel, run: Run, available: tuple[str, ...]) -> 
         accepted = " or ".join(available)
         raise InputError(f"--optimizer_impl {options.optimizer_impl}: for {options.optimizer} it accepts {accepted}.")
     default = available[0] if not run.hardware.is_cpu or "loop" not in available else "loop"
-    if model.resolved["framework"] == "trainer" and options.optimizer == "adamw":
+    if model.resolved["framework"] != "torch" and options.optimizer == "adamw":
         default = "fused"
     chosen = model.resolved["optimizer_impl"] = options.optimizer_impl or default
     return chosen

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from llmmem import EmptyModel, InputError, StepSettings, WorkSettings
+from llmmem import EmptyModel, InferSettings, InputError, ShardingSettings, StepSettings, WorkSettings, require_divisor
 from llmmem_loaders.transformers import media
 
 DEFAULT_TOKENS = 2048
@@ -23,8 +23,11 @@ class InputMaker:
         self.module = module
         self.work = model.settings[WorkSettings]
         self.config = module.config
-        self.text_config = _text_config(module.config)
+        self.text_config = text_config(module.config)
         self.accepts = set(inspect.signature(module.forward).parameters)
+        self.is_encoder_decoder = "decoder_input_ids" in self.accepts and getattr(
+            self.config, "is_encoder_decoder", True
+        )
         self._image_plan: tuple[media.ImageLayout, int] | None = None
         self._image_planned = False
 
@@ -36,7 +39,7 @@ class InputMaker:
             inputs = self._text_with_media(maker, device)
         else:
             inputs = maker.alone(main)
-        if "decoder_input_ids" in self.accepts and getattr(self.config, "is_encoder_decoder", True):
+        if self.is_encoder_decoder:
             inputs["decoder_input_ids"] = self.tokens(device)
         if type(self.module).__name__.endswith("ForMultipleChoice"):
             self.model.assume(f"Each question has {CHOICES} choices.")
@@ -44,21 +47,51 @@ class InputMaker:
         return inputs
 
     def tokens(self, device: str, length: int | None = None) -> torch.Tensor:
-        return torch.full((self.work.micro_batch_size, length or self.length()), self._plain_token(), device=device)
+        return torch.full((self.work.micro_batch_size, length or self.length()), self.plain_token(), device=device)
 
     def length(self) -> int:
+        """Return the tokens of one sample that this GPU sees."""
+        limit = self.position_limit()[0]
+        infer = self.model.settings[InferSettings]
+        length = self.work.sequence_length
+        if length is None and infer.total_sequence_length and not self.is_encoder_decoder:
+            length = infer.total_sequence_length - (infer.new_tokens or 0)
+            if length < 1:
+                raise InputError("--new_tokens leaves no room for a prompt. Make it less than --total_sequence_length.")
+        if length is None:
+            room = (limit or DEFAULT_TOKENS) - (0 if self.is_encoder_decoder or not limit else infer.new_tokens or 0)
+            length = max(1, min(DEFAULT_TOKENS, room))
+            self.model.assume(f"Sequences are {length:,} tokens long; --sequence_length changes that.")
+        self._check_positions(f"--sequence_length {length}", length)
+        self.model.resolved["sequence_length"] = length
+        ranks = self.model.settings[ShardingSettings].cp
+        require_divisor("--cp", ranks, length, "tokens")
+        return length // ranks
+
+    def new_tokens(self) -> int:
+        infer = self.model.settings[InferSettings]
+        prompt = 0 if self.is_encoder_decoder else self.length()
+        count, total = infer.new_tokens, infer.total_sequence_length
+        if total and (total < prompt or (count and prompt + count != total)):
+            raise InputError(
+                f"--total_sequence_length {total} must be --sequence_length plus --new_tokens. Give two of the three."
+            )
+        if count is None and total is None and self.is_encoder_decoder:
+            count = self.length()
+            self.model.assume(f"It generates {count:,} tokens; --new_tokens changes that.")
+        count = count or (total or prompt) - prompt
+        if not count:
+            self.model.assume("The whole context is the prompt, which is the worst case; --new_tokens adds to it.")
+        self._check_positions(f"A total of {prompt + count} tokens with --new_tokens", prompt + count)
+        self.model.resolved |= {"new_tokens": count, "total_sequence_length": prompt + count}
+        return count
+
+    def _check_positions(self, asked: str, length: int) -> None:
         limit, is_learned = self.position_limit()
-        length = self.work.sequence_length or min(DEFAULT_TOKENS, limit or DEFAULT_TOKENS)
         if limit and length > limit:
             if is_learned:
-                raise InputError(
-                    f"--sequence_length {length}: {self.model.name} has learned positions for 1 to {limit}."
-                )
+                raise InputError(f"{asked}: {self.model.name} has learned positions for 1 to {limit}.")
             self.model.assume(f"{length:,} tokens is beyond the {limit:,} that this model is configured for.")
-        if not self.work.sequence_length:
-            self.model.assume(f"Sequences are {length:,} tokens long; --sequence_length changes that.")
-        self.model.resolved["sequence_length"] = length
-        return length
 
     def position_limit(self) -> tuple[int | None, bool]:
         """Return the longest sequence, and whether a table of positions makes that a hard limit."""
@@ -72,7 +105,7 @@ class InputMaker:
                 return min(limit, layer.num_embeddings - reserved), True
         return limit, False
 
-    def _plain_token(self) -> int:
+    def plain_token(self) -> int:
         configs = (self.config, self.text_config)
         special = [value for config in configs for key, value in vars(config).items() if "token" in key]
         return next(token for token in range(5, 100) if token not in special)
@@ -133,6 +166,6 @@ class InputMaker:
         return None
 
 
-def _text_config(config: Any) -> Any:
+def text_config(config: Any) -> Any:
     nested = (getattr(config, key, None) for key in ("text_config", "decoder", "language_config", "llm_config"))
     return next((section for section in nested if hasattr(section, "model_type")), config)

@@ -13,11 +13,13 @@ from transformers.utils import logging
 
 from llmmem import (
     PRECISIONS,
+    CacheLayer,
     EmptyModel,
     Hardware,
     InputError,
     Inputs,
     ModelSettings,
+    Run,
     Settings,
     Source,
     StepSettings,
@@ -26,6 +28,7 @@ from llmmem import (
     WorkSettings,
 )
 from llmmem_loaders.transformers import config as configs
+from llmmem_loaders.transformers import generation, structure
 from llmmem_loaders.transformers.inputs import InputMaker
 from llmmem_loaders.transformers.kernels import autocast_switches, flash_attention, fused_scans
 from llmmem_loaders.transformers.labels import make_labels
@@ -38,6 +41,7 @@ class TransformersModel(EmptyModel):
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
         self._input_maker: InputMaker | None = None
+        self._cache_layers: list[CacheLayer] | None = None
 
     @property
     def base(self) -> Any:
@@ -57,17 +61,16 @@ class TransformersModel(EmptyModel):
         return module  # type: ignore[no-any-return]
 
     def _dtype(self) -> torch.dtype:
-        precision = self.settings[ModelSettings].precision
+        precision: str | None = self.settings[ModelSettings].precision
         if precision is None:
             sections = [self.metadata, self.metadata.get("text_config") or {}]
-            stated = [str(section.get(key)) for section in sections for key in ("dtype", "torch_dtype")]
-            short = {long: short for short, long in PRECISIONS.items()}
-            precision = next(
-                (short[name] for name in (item.removeprefix("torch.") for item in stated) if name in short), None
-            )
-            source = "as the config says" if precision else "since the config names no dtype"
+            stated = [
+                str(section.get(key)).removeprefix("torch.") for section in sections for key in ("dtype", "torch_dtype")
+            ]
+            found = [short for name in stated for short, long in PRECISIONS.items() if long == name]
             # Quantized models compute in 16 bits.
-            precision = precision or ("bf16" if self.metadata.get("quantization_config") else "fp32")
+            precision = found[0] if found else "bf16" if self.metadata.get("quantization_config") else "fp32"
+            source = "as the config says" if found else "since the config names no dtype"
             self.assume(f"Weights are {precision}, {source}; --precision changes that.")
         self.resolved["precision"] = precision
         return getattr(torch, PRECISIONS[precision])  # type: ignore[no-any-return]
@@ -88,6 +91,8 @@ class TransformersModel(EmptyModel):
         head = _output_embeddings(self.base)
         layers = dict(self.module.named_modules(remove_duplicate=False))
         self.language_head = next((name for name, layer in layers.items() if layer is head), None)
+        self.generates = self.base.can_generate() and self.given_inputs is None
+        self.dimensions, self.split_plan = structure.dimensions(self.base.config), structure.split_plan(self.base)
         described = []
         for weight in weights:
             layer = layers[weight.module]
@@ -96,7 +101,7 @@ class TransformersModel(EmptyModel):
             elif weight.role == "linear" and layer is head:
                 weight = replace(weight, role="head")
             elif weight.role == "experts":
-                weight = replace(weight, transposed=getattr(layer, "is_transposed", False))
+                weight = replace(weight, transposed=structure.is_transposed(layer, self.dimensions))
             described.append(weight)
         return described
 
@@ -109,6 +114,15 @@ class TransformersModel(EmptyModel):
         if self.settings[WorkSettings].input_size or self.given_inputs is not None:
             return super().inputs(device)
         return Inputs((), self.input_maker.make(device))
+
+    def generate(self, run: Run) -> None:
+        generation.generate(self.input_maker, run)
+
+    def cache_layers(self) -> list[CacheLayer]:
+        if self._cache_layers is None:
+            with self.probing():
+                self._cache_layers = generation.cache_layers(self.input_maker) if self.generates else []
+        return self._cache_layers
 
     def training_inputs(self, device: str) -> Inputs:
         inputs = self.inputs(device)
@@ -134,6 +148,8 @@ class TransformersModel(EmptyModel):
     @contextmanager
     def running(self, hardware: Hardware | None) -> Iterator[None]:
         attention = self.settings[StepSettings].attention
+        if self.fused_attention and hardware and not self._flash_obstacle(hardware):
+            attention = "flash"
         with ExitStack() as stack:
             if hardware is None or not hardware.is_cpu:
                 stack.enter_context(fused_scans(self))
@@ -145,19 +161,22 @@ class TransformersModel(EmptyModel):
                         f"Attention is {self.resolved['attention']}, this model's default; --attention changes that."
                     )
             if hardware and attention == "flash":
-                self._check_flash(hardware)
+                if obstacle := self._flash_obstacle(hardware):
+                    raise InputError(f"--attention flash {obstacle}. It accepts sdpa or eager.")
                 stack.enter_context(flash_attention(self))
             yield
 
-    def _check_flash(self, hardware: Hardware) -> None:
+    def _flash_obstacle(self, hardware: Hardware) -> str | None:
         if hardware.is_cpu or hardware.capability < (8, 0):
-            raise InputError(
-                f"--attention flash needs an Ampere or newer card. On {hardware.name} it accepts sdpa or eager."
-            )
+            return f"needs an Ampere or newer card, not {hardware.name}"
         if not self.base._supports_flash_attn or not self.base._can_set_attn_implementation():
-            raise InputError(f"--attention flash is not available for {type(self.base).__name__}. Use sdpa or eager.")
-        if self.base.dtype == torch.float32 and self.settings[TrainSettings].mixed_precision == "no":
-            raise InputError("--attention flash needs 16 bits: give --precision bf16, or use sdpa or eager.")
+            return f"is not available for {type(self.base).__name__}"
+        is_fp32 = all(weight.dtype == "float32" for weight in self.weights if weight.role == "linear")
+        return (
+            "needs 16 bits, such as --precision bf16"
+            if is_fp32 and self.settings[TrainSettings].mixed_precision == "no"
+            else None
+        )
 
 
 def _output_embeddings(model: Any) -> nn.Module | None:

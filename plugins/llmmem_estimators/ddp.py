@@ -1,0 +1,98 @@
+"""DistributedDataParallel, and what any job on several GPUs pays for talking to the others."""
+
+from dataclasses import replace
+
+from pydantic import Field
+
+from llmmem import (
+    Allocation,
+    EmptyModel,
+    Event,
+    Free,
+    Hardware,
+    Layout,
+    Registry,
+    Rewriter,
+    SettingsGroup,
+    ShardingSettings,
+    Timeline,
+    TrainSettings,
+    Weight,
+    hookimpl,
+)
+
+# Fitted to one reading, 0.55 GiB before the first barrier and 2.00 after (stas00/ml-engineering 744d01e).
+NCCL_BYTES = round(1.45 * 2**30)
+
+
+class DdpSettings(SettingsGroup):
+    title = "many GPUs"
+    commands = ("train",)
+
+    gradient_as_bucket_view: bool = Field(
+        False, description="DDP keeps the gradients in its buckets, with no second copy"
+    )
+
+
+class _Ddp(Rewriter):
+    def on_loaded(self) -> None:
+        self._gradients_held: dict[str, Allocation] = {}
+        # The buckets are 25 MiB each, but together they are a whole copy of the gradients.
+        self.allocate(
+            sum(weight.bytes for weight in self.trainable if self.replicas(weight) > 1), "communication", "DDP buckets"
+        )
+
+    def on_gradient(self, allocation: Allocation, weight: Weight) -> None:
+        in_bucket = self.model.settings[DdpSettings].gradient_as_bucket_view and self.replicas(weight) > 1
+        if in_bucket or self._gradients_held.setdefault(weight.name, allocation) is not allocation:
+            self.free(allocation)
+
+    def on_step_end(self) -> None:
+        self.free(*self._gradients_held.values())
+        self._gradients_held = {}
+
+
+def _exchanges(model: EmptyModel, layout: Layout, events: list[Event]) -> list[Event]:
+    """Context parallelism gathers every rank's keys and values; expert parallelism sends the routed tokens."""
+    experts = {weight.module for weight in model.weights if weight.role == "experts"}
+    groups = model.dimensions.get("num_heads", 1) / model.dimensions.get("num_kv_heads", 1)
+    result: list[Event] = []
+    for event in events:
+        result.append(event)
+        if not isinstance(event, Allocation) or len(event.shape) < 2:
+            continue
+        size = 0
+        is_attention = event.operator.startswith("_scaled_dot_product") and len(event.shape) == 4
+        if layout.cp > 1 and is_attention and event.shape[1] == model.dimensions.get("num_heads"):
+            # Backward also sums the keys' and values' gradients in fp32 as they go round the ring.
+            size = round(2 * event.bytes / groups * (layout.cp + 4 * event.operator.endswith("backward")))
+        elif layout.ep > 1 and event.module in experts and event.operator == "index":
+            size = event.bytes
+        if size:
+            buffer = replace(event, bytes=size, category="communication", shape=(), operator="exchange")
+            result += [buffer, Free(buffer)]
+    return result
+
+
+@hookimpl
+def llmmem_register(registry: Registry) -> None:
+    registry.settings.append(DdpSettings)
+
+
+@hookimpl
+def llmmem_adjust(model: EmptyModel, timeline: Timeline, hardware: Hardware) -> None:
+    layout, sharding = Layout.of(model.settings), model.settings[ShardingSettings]
+    trains = model.settings.job == "train"
+    if layout.cp > 1 or layout.ep > 1:
+        timeline.events = _exchanges(model, layout, timeline.events)
+    has_own = (
+        sharding.fsdp
+        or sharding.zero_stage is not None
+        or model.settings[TrainSettings].framework in ("megatron", "nanotron")
+    )
+    if trains and layout.dp * layout.cp > 1 and not has_own:
+        model.assume(f"The {layout.dp * layout.cp:,} replicas use DDP; --zero_stage or --fsdp would shard them.")
+        _Ddp(model, timeline, hardware).rewrite()
+    if (layout.num_gpus if trains else layout.tp) > 1 and not hardware.is_cpu:
+        model.assume("NCCL takes 1.45 GiB on each card, outside torch's counters.")
+        timeline.events.insert(0, Allocation(NCCL_BYTES, "communication", operator="NCCL", place="outside"))

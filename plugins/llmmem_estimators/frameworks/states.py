@@ -1,0 +1,60 @@
+"""The model states of Megatron-LM (docs/user-guide/features/dist_optimizer.md) and nanotron."""
+
+from llmmem import Allocation, Rewriter, ShardingSettings, Weight, WorkSettings
+
+
+class Megatron(Rewriter):
+    """Gradients go straight into one whole buffer; master weights and the optimizer's state may be sharded."""
+
+    def shards(self, weight: Weight) -> int:
+        return self.replicas(weight) if self.model.settings[ShardingSettings].zero_stage else 1
+
+    def on_loaded(self) -> None:
+        count = sum(weight.count for weight in self.trainable)
+        shard = sum(-(-weight.count // self.shards(weight)) for weight in self.trainable)
+        dtype = self.trainable[0].dtype
+        # fp16 keeps 16-bit gradients, and widens its own shard of them.
+        self.allocate(2 * count + 4 * shard if dtype == "float16" else 4 * count, "gradients", "gradient buffer")
+        self.allocate(0 if dtype == "float32" else 4 * shard, "optimizer", "fp32 master weights")
+        self.allocate(self.fp32_state_bytes(), "optimizer", "optimizer state")
+        if self.model.settings[ShardingSettings].sequence_parallel:
+            for _ in range(self.gather_buffers):
+                self.allocate(self._hidden_bytes(), "communication", "all-gather buffer")
+
+    gather_buffers = 1
+
+    def _hidden_bytes(self) -> int:
+        tokens = self.model.settings[WorkSettings].micro_batch_size * self.model.resolved.get("sequence_length", 0)
+        width = self.trainable[0].bytes // self.trainable[0].count
+        return int(tokens // self.layout.cp * self.model.dimensions.get("hidden_size", 0) * width)
+
+    def on_optimizer(self, allocation: Allocation) -> None:
+        return None
+
+    def on_gradient(self, allocation: Allocation, weight: Weight) -> None:
+        self.free(allocation)
+
+
+class Nanotron(Megatron):
+    """nanotron 2411b022: optim/gradient_accumulator.py, optim/zero.py and parallel/tensor_parallel/functional.py."""
+
+    gather_buffers = 2
+
+    def on_loaded(self) -> None:
+        super().on_loaded()
+        self._held: list[Allocation] = []
+        self._replicated = sum(weight.bytes for weight in self.trainable if self.replicas(weight) > 1)
+        self.allocate(self._replicated, "communication", "DDP buckets")
+
+    def on_gradient(self, allocation: Allocation, weight: Weight) -> None:
+        self._held.append(allocation)
+
+    def on_phase_end(self) -> None:
+        self.free(*self._held)
+        self._held = []
+
+    def on_phase_start(self) -> None:
+        if self.phase == "optimizer" and self.model.settings[ShardingSettings].zero_stage:
+            # The updated weights are all-gathered as lists, which NCCL does through flat buffers.
+            size = self._replicated + self._replicated // self.shards(self.trainable[0])
+            self.free(self.allocate(size, "communication", "all-gather"))

@@ -1,0 +1,90 @@
+"""`--engine transformers`: generation for a model that generates, and one forward pass for any other."""
+
+from dataclasses import replace
+
+from llmmem import (
+    Allocation,
+    EmptyModel,
+    Estimate,
+    Event,
+    Free,
+    InferSettings,
+    Layout,
+    Registry,
+    Run,
+    Timeline,
+    WorkSettings,
+    cache_bytes,
+    format_bytes,
+    hookimpl,
+    kv_element_bytes,
+)
+
+ENGINE = "transformers"
+
+
+@hookimpl
+def llmmem_register(registry: Registry) -> None:
+    registry.engines[ENGINE] = "generate(), or a plain forward pass"
+
+
+@hookimpl(trylast=True)
+def llmmem_step(model: EmptyModel, run: Run) -> bool | None:
+    if run.job != "infer":
+        return None
+    import torch
+
+    model.module.eval()
+    if run.states_only:
+        return True
+    with torch.no_grad():
+        if model.generates:
+            model.generate(run)
+        else:
+            run.phase("forward")
+            inputs = model.inputs(run.device)
+            model.module(*inputs.args, **inputs.kwargs)
+    return True
+
+
+def _is_ours(model: EmptyModel) -> bool:
+    return model.settings.job == "infer" and model.settings[InferSettings].engine == ENGINE
+
+
+@hookimpl
+def llmmem_adjust(model: EmptyModel, timeline: Timeline) -> None:
+    """A cache in another dtype is converted as it is written, and back, a layer at a time, as it is read."""
+    if not _is_ours(model) or not model.settings[InferSettings].kv_dtype:
+        return
+    ratio = kv_element_bytes(model) / kv_element_bytes(model, as_computed=True)
+    events: list[Event] = []
+    for event in timeline.events:
+        events.append(event)
+        if isinstance(event, Allocation) and event.category == "kv_cache" and event.operator == "cat":
+            converted = replace(event, bytes=2 * event.bytes, category="temporary")  # keys and values
+            event.bytes, event.dtype = round(event.bytes * ratio), model.settings[InferSettings].kv_dtype or ""
+            events += [converted, Free(converted)] if ratio != 1 else []
+    timeline.events = events
+
+
+@hookimpl
+def llmmem_finish(model: EmptyModel, estimate: Estimate) -> None:
+    if not _is_ours(model):
+        return
+    layers = [] if estimate.failure else model.cache_layers()
+    width, batch = kv_element_bytes(model), model.settings[WorkSettings].micro_batch_size
+    tokens = model.resolved.get("total_sequence_length", 0)
+    total = batch * cache_bytes(layers, tokens, width)
+    per_token = round(sum(layer.elements_per_token for layer in layers) * width)
+    found = {
+        "kv_cache_bytes": total,
+        "kv_bytes_per_token": per_token,
+        "kv_state_bytes": batch * cache_bytes(layers, 0, width),
+    }
+    estimate.details |= dict.fromkeys(found) if estimate.failure else found
+    if layers:
+        scope = " over all GPUs" if Layout.of(model.settings).num_gpus > 1 else ""
+        estimate.findings.append(
+            f"The KV cache ends at {format_bytes(total)}{scope}: {batch} x {tokens:,} tokens, "
+            f"at up to {format_bytes(per_token)} a token."
+        )

@@ -1,0 +1,84 @@
+"""Which GPU each block, and each module outside the blocks, lives on."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from llmmem import EmptyModel, InputError, Weight, ancestors
+
+_BUFFER = 1.25  # transformers 5.27.1, integrations/accelerate.py, get_balanced_memory
+
+
+class Placement:
+    def __init__(self, stage_of_piece: dict[str, int]) -> None:
+        self._pieces = stage_of_piece
+        self._known: dict[str, int | None] = {}
+        self.count = max(stage_of_piece.values()) + 1
+
+    def of_module(self, name: str) -> int | None:
+        """None for a module that spans stages or has no weights: it runs wherever its input is."""
+        if name not in self._known:
+            self._known[name] = next(
+                (self._pieces[at] for at in [name, *ancestors(name)] if at and at in self._pieces), None
+            )
+        return self._known[name]
+
+    def of_weight(self, weight: Weight) -> set[int]:
+        """A tied weight is on each stage that uses it."""
+        return {self.of_module(name.rpartition(".")[0]) or 0 for name in (weight.name, *weight.aliases)}
+
+
+def _pieces(model: EmptyModel) -> dict[str, list[Weight]]:
+    """Map what cannot be split to the weights that it uses, in the model's order."""
+    blocks = set(model.blocks())
+    used = defaultdict(list)
+    for weight in model.weights:
+        for above in (ancestors(name) for name in (weight.name, *weight.aliases)):
+            used[next((name for name in above if name in blocks), above[0])].append(weight)
+    return {name: used[name] for name, _ in model.module.named_modules(remove_duplicate=False) if name in used}
+
+
+def even_stages(model: EmptyModel, count: int, layers: Sequence[int] | None = None) -> Placement:
+    """Deal the blocks out in order. What comes before them goes on the first stage, and what follows on the last."""
+    blocks = model.main_blocks()
+    if count > len(blocks):
+        raise InputError(
+            f"{count} pipeline stages are more than the {len(blocks)} layers of {model.name}. Use at most that."
+        )
+    if layers and (len(layers) != count or sum(layers) != len(blocks)):
+        raise InputError(f"--pp_layers must be {count} numbers that add up to the {len(blocks)} layers.")
+    if not layers and len(blocks) % count:
+        model.assume(f"{len(blocks)} layers do not divide by {count}, so the first stages take one more.")
+    layers = layers or [len(blocks) // count + (index < len(blocks) % count) for index in range(count)]
+    stage_of_block = dict(zip(blocks, (stage for stage, size in enumerate(layers) for _ in range(size)), strict=True))
+    stages, current = {}, 0
+    for name, weights in _pieces(model).items():
+        current = count - 1 if blocks[-1] in stages else stage_of_block.get(name, current)
+        if name in stage_of_block or not all(weight.is_buffer for weight in weights):
+            stages[name] = current
+    return Placement(stages)
+
+
+def balanced_map(model: EmptyModel, count: int, memory: int | None) -> Placement:
+    """Fill each card in turn up to an even share plus a buffer, as transformers does."""
+    pieces = _pieces(model)
+    owners: dict[str, str] = {}
+    sizes = dict.fromkeys(pieces, 0)
+    for name, weights in pieces.items():
+        for weight in weights:
+            sizes[name] += weight.bytes if weight.name not in owners else 0
+            owners.setdefault(weight.name, name)
+    share = sum(sizes.values()) // count + int(_BUFFER * max(sizes.values()))
+    limit = min(share, memory or share)
+    largest_left = list(itertools.accumulate(reversed(sizes.values()), max))[::-1]
+    stages: dict[str, int] = {}
+    current = used = 0
+    for index, (name, size) in enumerate(sizes.items()):
+        # The first card keeps room for the largest layer still to come, in case that is offloaded.
+        room = limit - (largest_left[min(index + 1, len(sizes) - 1)] if current == 0 else 0)
+        if used and used + size > room and current < count - 1:
+            current, used = current + 1, 0
+        first_user = owners[pieces[name][0].name]
+        stages[name] = stages[first_user] if not size and first_user != name else current
+        used += size
+    return Placement(stages)

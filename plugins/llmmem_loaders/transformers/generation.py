@@ -1,0 +1,132 @@
+"""Generation with the model's own `generate` and its own cache object."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
+
+from llmmem import CacheLayer, Run
+from llmmem_loaders.transformers.inputs import InputMaker
+
+_CACHE_KEYS = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+_PROBE_LENGTHS = (3, 5)
+_TRACED_TOKENS = 3
+
+
+def cache_tensors(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield from [value] if value.dim() else []
+    elif depth < 6 and not isinstance(value, torch.nn.Module | type):
+        fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        for item in value if isinstance(value, list | tuple) else fields.values():
+            yield from cache_tensors(item, depth + 1)
+
+
+def _generate(
+    module: Any, inputs: dict[str, Any], tokens: int, on_cache: Callable[[Any], None], on_token: Callable[[], None]
+) -> None:
+    def after_forward(_: Any, __: Any, outputs: Any) -> None:
+        on_cache(next((outputs[key] for key in _CACHE_KEYS if key in outputs), None))
+
+    def after_token(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        on_token()
+        return scores
+
+    start = getattr(module.config, "decoder_start_token_id", None) or 0
+    options = GenerationConfig(
+        max_new_tokens=tokens,
+        do_sample=False,
+        num_beams=1,
+        use_cache=True,
+        pad_token_id=0,
+        decoder_start_token_id=start,
+    )
+    module.generation_config = options  # the model's own would fill in an end-of-sequence token, and stop early
+    with module.register_forward_hook(after_forward):
+        # Not `module.generate`: some wrap it in work that needs a tokenizer, such as detecting the language.
+        GenerationMixin.generate(module, **inputs, logits_processor=LogitsProcessorList([after_token]))
+
+
+def _prompt(maker: InputMaker, device: str, extra: int = 0) -> dict[str, Any]:
+    """Make the inputs for a generation that has already produced `extra` tokens."""
+    inputs = maker.make(device)
+    if "decoder_input_ids" in inputs:
+        start = getattr(maker.config, "decoder_start_token_id", None) or 0
+        return inputs | {"decoder_input_ids": maker.tokens(device, 1 + extra).fill_(start)}
+    if "attention_mask" in inputs:
+        inputs["attention_mask"] = inputs["attention_mask"].flip(-1)  # prompts are padded on the left
+    for name, fill in {
+        "input_ids": maker.plain_token(),
+        "attention_mask": 1,
+        "mm_token_type_ids": 0,
+        "token_type_ids": 0,
+    }.items():
+        if extra and name in inputs:
+            inputs[name] = torch.nn.functional.pad(inputs[name], (0, extra), value=fill)
+    return inputs
+
+
+def generate(maker: InputMaker, run: Run) -> None:
+    new_tokens = maker.new_tokens()
+
+    def label(cache: Any) -> None:
+        run.label(cache_tensors(cache), "kv_cache")
+
+    def on_token() -> None:
+        if new_tokens > 1:
+            run.phase("decode")
+
+    jumps = run.is_traced and new_tokens > _TRACED_TOKENS
+    run.phase("prefill")
+    _generate(maker.module, _prompt(maker, run.device), 2 if jumps else max(new_tokens, 1), label, on_token)
+    if jumps:
+        _last_decode_step(maker, run, new_tokens, label)
+
+
+def _last_decode_step(maker: InputMaker, run: Run, new_tokens: int, label: Callable[[Any], None]) -> None:
+    """Fill the cache with one long prompt, off the record, rather than trace every step."""
+    tokens_done = 0
+
+    def on_token() -> None:
+        nonlocal tokens_done
+        tokens_done += 1
+        if tokens_done == _TRACED_TOKENS - 1:  # a sliding window holds the whole prompt until one step has passed
+            skipped.close()
+
+    with ExitStack() as skipped:
+        skipped.enter_context(run.skipping())
+        _generate(
+            maker.module, _prompt(maker, run.device, new_tokens - _TRACED_TOKENS), _TRACED_TOKENS, label, on_token
+        )
+
+
+def cache_layers(maker: InputMaker) -> list[CacheLayer]:
+    """Run two short prompts, and see what grew."""
+    short, long = (_probe(maker, length) for length in _PROBE_LENGTHS)
+    layers = []
+    for before, (window, tensors) in zip(short, long, strict=True):
+        pairs = list(zip(before[1], tensors, strict=True))
+        growing = [after for first, after in pairs if first.shape != after.shape]
+        elements = sum(after.numel() - first.numel() for first, after in pairs) // (
+            _PROBE_LENGTHS[1] - _PROBE_LENGTHS[0]
+        )
+        state = sum(after.nbytes for first, after in pairs if first.shape == after.shape)
+        heads = growing[0].shape[1] if growing and growing[0].dim() == 4 else 1
+        batch = maker.work.micro_batch_size
+        layers.append(CacheLayer(elements // batch, heads, window if growing else None, state // batch))
+    return layers
+
+
+def _probe(maker: InputMaker, length: int) -> list[tuple[int | None, list[torch.Tensor]]]:
+    if maker.is_encoder_decoder:
+        inputs = _prompt(maker, "meta", length - 1)
+    else:
+        inputs = {"input_ids": maker.tokens("meta", length)}
+    caches: list[Any] = []
+    _generate(maker.module, inputs, 1, caches.append, lambda: None)
+    cache = caches[-1]
+    parts = [getattr(cache, name) for name in ("self_attention_cache", "cross_attention_cache") if hasattr(cache, name)]
+    layers = [layer for part in parts or [cache] for layer in getattr(part, "layers", [part])]
+    return [(getattr(layer, "sliding_window", None), list(cache_tensors(layer))) for layer in layers]
