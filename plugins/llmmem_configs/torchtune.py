@@ -1,0 +1,157 @@
+"""torchtune's recipe YAML (torchtune 0.7.0: `recipes/`)."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from llmmem import ConfigReader, Reading, Registry, Section, hookimpl
+
+_DTYPES = {name: name for name in ("bf16", "fp16", "fp32")}
+_OPTIMIZERS = {name.lower(): name.lower() for name in ("AdamW", "Adam", "SGD", "Adafactor", "RMSprop", "Muon")}
+_OPTIMIZERS |= {"adamw8bit": "adamw_8bit", "pagedadamw8bit": "paged_adamw_8bit"}
+_CHUNKED_LOSSES = ("LinearCrossEntropyLoss", "CEWithChunkedOutputLoss")
+_SHARDING_KEYS = ("custom_sharded_layers", "fsdp_cpu_offload", "fsdp_reshard_after_forward", "data_parallel_shard_dim")
+_HARMLESS = """output_dir dataset datasets dataset_val dataloader collate_fn seed shuffle epochs max_steps_per_epoch
+    resume_from_checkpoint save_* enable_async_checkpointing lr_scheduler clip_grad_norm metric_logger log_* profiler
+    device low_cpu_ram cudnn_deterministic_mode batch_size_val tensor_parallel_plan ac_option fp8_recipe_name"""
+_UNMODELLED = {
+    "compile": "compiled graphs keep other activations, usually fewer",
+    "optimizer_in_bwd": "gradients are taken to be kept until the step, so the estimate errs high",
+    "enable_activation_offloading": "activations are taken to stay on the GPU, so the estimate errs high",
+    "ac_mode": "checkpointing is taken to be of every block or of none",
+    "enable_fp8_training": "fp8 is sized as 16-bit",
+    "quantizer": "quantization-aware training keeps further copies of the weights, so the estimate errs low",
+    "teacher_* kd_* ref_* reward_* value_* policy_model": "a second model is not counted, so the estimate errs low",
+    "run_val_every_n_steps": "evaluation has a peak of its own",
+    "resize_token_embeddings": "the vocabulary is taken as it is; see --set vocab_size",
+}
+
+
+class TorchtuneReader(ConfigReader):
+    name = "torchtune"
+    order = 15
+
+    def claims(self, document: Mapping[str, Any]) -> bool:
+        return any(isinstance(value, dict) and "_component_" in value for value in document.values())
+
+    def read(self, config: Section, reading: Reading) -> None:
+        config.resolve(_interpolated)
+        reading.defaults |= {"framework": "torch", "attention": "sdpa", "no_kbit_upcast": True}
+        tokenizer = config.section("tokenizer")
+        reading.set(
+            micro_batch_size=config.count("batch_size"),
+            gradient_accumulation_steps=config.count("gradient_accumulation_steps"),
+            sequence_length=tokenizer.count("max_seq_len"),
+            precision=config.choice(_DTYPES, "dtype"),
+            gradient_checkpointing=config.flag("enable_activation_checkpointing"),
+        )
+        tokenizer.harmless("_component_ *path *_file prompt_template truncation_type")
+        reading.model = _model(config, reading)
+        _read_adapters(config.section("model"), reading)
+        _read_optimizer(config.section("optimizer"), reading)
+        _read_loss(config.section("loss"), reading)
+        _read_sharding(config, reading)
+        config.unmodelled(_UNMODELLED)
+        config.harmless(_HARMLESS)
+
+
+def _interpolated(text: str, document: Mapping[str, Any]) -> str:
+    """Fill in OmegaConf's `${key}` and `${section.key}`. Resolvers such as `${oc.env:...}` are not run."""
+
+    def value_of(match: re.Match[str]) -> str:
+        value: Any = document
+        for key in match[1].split("."):
+            value = value.get(key, match[0]) if isinstance(value, dict) else match[0]
+        return match[0] if isinstance(value, dict | list) else str(value)[:1000]
+
+    for _ in range(4):  # bounded, since keys can refer to each other
+        text = re.sub(r"\$\{([\w.]+)\}", value_of, text[:1000])
+    return text
+
+
+def _component(config: Section) -> str:
+    return (config.text("_component_") or "").rpartition(".")[2]
+
+
+def _model(config: Section, reading: Reading) -> str | None:
+    """A recipe names a builder, which says nothing without torchtune. Its checkpoint is the same model."""
+    checkpointer = config.section("checkpointer")
+    checkpointer.harmless("*")
+    folder = checkpointer.text("checkpoint_dir")
+    if folder and reading.locate(f"{folder}/config.json"):
+        return folder
+    download = re.search(r"^#[ \t]*tune download ([\w.-]+/[\w.-]+)", reading.text, re.MULTILINE)
+    # A copied recipe may keep its first comment and change its model.
+    if download and download[1].rpartition("/")[2].lower() in (folder or "").lower():
+        return download[1]
+    reading.missing_model = folder
+    return None
+
+
+def _read_adapters(model: Section, reading: Reading) -> None:
+    builder = _component(model)
+    if model.flag("quantize_base") or builder.startswith(("qlora_", "qdora_")):
+        reading.set(**{"qlora": True} if reading.job == "train" else {"quantization": "nf4", "double_quant": True})
+    if "lora_" not in builder and "dora_" not in builder and not model.is_on("lora_attn_modules"):
+        return
+    # torchtune's names for the layers, in the words of the checkpoints that it loads
+    targets = [name.replace("output_proj", "o_proj") for name in model.words("lora_attn_modules")]
+    targets += ["gate_proj", "up_proj", "down_proj"] if model.flag("apply_lora_to_mlp") else []
+    targets += ["lm_head"] if model.flag("apply_lora_to_output") else []
+    reading.defaults["lora_rank"] = 8
+    reading.set(
+        lora_rank=model.count("lora_rank"), lora_dropout=model.number("lora_dropout"), lora_targets=targets or None
+    )
+    reading.rules.append(lambda job: {"lora_dtype": job.get("precision")})  # unlike peft, it keeps no fp32 adapters
+    model.unmodelled({"use_dora": "DoRA is sized as LoRA, so the estimate errs low"})
+    model.harmless("lora_alpha")
+
+
+def _read_optimizer(config: Section, reading: Reading) -> None:
+    name = _component(config)
+    if name and name.lower() not in _OPTIMIZERS:
+        config.warn("_component_", f"{name[:40]} is sized as AdamW, whose state may be larger or smaller")
+    reading.set(optimizer=_OPTIMIZERS.get(name.lower()), momentum=config.number("momentum"))
+    fused, foreach = config.flag("fused"), config.flag("foreach")
+    if name.lower() in ("adamw", "adam", "sgd") and (fused, foreach) != (None, None):
+        reading.set(optimizer_impl="fused" if fused else "foreach" if foreach else "loop")
+    config.unmodelled({"amsgrad": "it keeps a third moment, so the estimate errs low"})
+    config.harmless("lr betas eps weight_decay")
+
+
+def _read_loss(config: Section, reading: Reading) -> None:
+    name = _component(config)
+    if name in _CHUNKED_LOSSES:
+        reading.set(chunked_loss=True)
+    if name == "CEWithChunkedOutputLoss":
+        config.warn("_component_", "this loss keeps the 16-bit logits, which are not counted: the estimate errs low")
+    elif name not in ("", "CrossEntropyLoss", *_CHUNKED_LOSSES):
+        config.warn("_component_", f"{name[:40]} is sized as cross-entropy on one sequence, so the estimate errs low")
+    config.unmodelled({"num_output_chunks": "the loss is taken in chunks of llmmem's own size"})
+    config.harmless("ignore_index beta")
+
+
+def _read_sharding(config: Section, reading: Reading) -> None:
+    """The recipe is chosen on the command line, which the file shows only in its first comment."""
+    reading.set(tp=config.count("tensor_parallel_dim"), cp=config.count("context_parallel_dim"))
+    has_keys = [key for key in _SHARDING_KEYS if config.raw(key) is not None]
+    replicas = config.count("data_parallel_replicate_dim") or 1
+    if not has_keys and replicas == 1 and not re.search(r"^#.{0,200}tune run .{0,200}_distributed", reading.text, re.M):
+        return
+    reshards = config.flag("fsdp_reshard_after_forward") is not False
+    shards = config.count("data_parallel_shard_dim", least=-1) or -1
+    reading.set(
+        fsdp=2,
+        fsdp_sharding="hybrid" if replicas > 1 else "full" if reshards else "grad_op",
+        offload="all" if config.flag("fsdp_cpu_offload") else None,
+        dp=shards * replicas if shards > 0 else None,
+    )
+    if replicas > 1:
+        config.warn("data_parallel_replicate_dim", "hybrid sharding is taken to span one machine's GPUs")
+    if config.is_on("custom_sharded_layers"):
+        config.warn("custom_sharded_layers", "they are taken to stay gathered, so the estimate errs high")
+
+
+@hookimpl
+def llmmem_register(registry: Registry) -> None:
+    registry.config_readers.append(TorchtuneReader())

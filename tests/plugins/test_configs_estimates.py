@@ -1,0 +1,59 @@
+"""Whole estimates from config files."""
+
+import pytest
+
+import llmmem
+from samples import LLAMA, SHARED, needs_shared, shared_model
+
+TRAINING = SHARED / "configs" / "training"
+REAL_FILES = sorted(path for path in TRAINING.rglob("*") if path.suffix in (".json", ".yaml"))
+
+
+def test_a_file_gives_what_its_flags_give(cli, saved, tmp_path):
+    model = saved(LLAMA)
+    path = tmp_path / "run.yaml"
+    path.write_text(
+        "base_model: model\nsequence_len: 64\nmicro_batch_size: 2\nadapter: lora\nlora_r: 4\n"
+        "lora_target_modules: [q_proj]\nliger_rope: true\n"
+    )
+    flags = "--sequence_length 64 --batch_size 2 --lora_rank 4 --lora_targets q_proj"
+    by_flags = cli("train", model, *flags.split(), "--precision", "bf16", "--mixed_precision", "bf16", "--json").json
+    by_file = cli("train", "--config", path, "--json").json
+    assert by_file["trainable_parameters"] == 2 * 4 * (128 + 128)
+    assert by_file["settings"] == by_flags["settings"]
+    assert by_file["peak_allocated_bytes"] == by_flags["peak_allocated_bytes"]
+    assert llmmem.estimate_training(config=path).peak_allocated_bytes == by_flags["peak_allocated_bytes"]
+    assert "Not modelled: liger_rope" in cli("train", "--config", path).out
+
+
+def test_a_models_config_stands_for_the_model(cli, saved):
+    path = f"{saved(LLAMA)}/config.json"
+    by_name, by_file = (
+        cli("infer", *words, "--sequence_length", 8, "--json").json for words in ([path], ["--config", path])
+    )
+    assert by_file["peak_allocated_bytes"] == by_name["peak_allocated_bytes"]
+
+
+def test_a_later_refusal_names_the_file(cli, saved):
+    adapter = saved({"peft_type": "LORA", "target_modules": ["query"]}, "adapter", "adapter_config.json")
+    assert cli("train", saved(LLAMA), "--config", adapter).is_refused("matches no layer", "adapter_config.json")
+
+
+def test_measure_takes_a_config(cli, saved):
+    adapter = saved({"peft_type": "LORA", "r": 2, "target_modules": ["q_proj"]}, "adapter", "adapter_config.json")
+    result = cli(
+        "measure", "train", saved(LLAMA), "--config", adapter, "--sequence_length", 8, "--gpu", "cpu", "--json"
+    )
+    assert result.json["settings"]["lora_rank"] == 2
+    assert result.json["assumptions"][0].startswith("Read ")
+
+
+@needs_shared
+@pytest.mark.parametrize("path", REAL_FILES, ids=lambda path: str(path.relative_to(TRAINING)))
+def test_real_files_give_estimates(cli, path):
+    """Two layers are as hard to read a config for as eighty, and much quicker to trace."""
+    model = [] if path.parent.name == "nanotron" else [shared_model("meta-llama--Llama-3.2-1B-Instruct")]
+    result = cli("train", *model, "--config", path, "--num_layers", 2, "--gpu", "a100-80gb", "--json").json
+    assert result["verdict"] in ("fits", "tight", "oom")
+    assert result["peak_allocated_bytes"] > result["weights_bytes"] >= 0
+    assert not [note for note in result["assumptions"] if "unknown to the" in note or "no such setting" in note]
