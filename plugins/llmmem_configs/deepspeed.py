@@ -161,19 +161,12 @@ def _complete_batch(reading: Reading, total: int | None, job: Mapping[str, Any])
         reading.notes.append(f"{reading.file} leaves the batch to the training script; --micro_batch_size gives it.")
     if not total or (micro and steps):
         return {}
-    if ranks and micro:
-        return {"gradient_accumulation_steps": max(1, total // (ranks * micro))}
-    if ranks:
-        return {"micro_batch_size": max(1, total // (ranks * (steps or 1)))}
-    if not micro:
-        raise InputError(
-            f"{reading.file} gives train_batch_size {total} for all the GPUs together. "
-            "Add --num_gpus or --micro_batch_size."
-        )
-    reading.notes.append(
-        f"train_batch_size {total} in {reading.file} is taken to need no accumulation; --num_gpus settles that."
-    )
-    return {}
+    if not ranks:
+        reading.notes.append(f"train_batch_size {total} in {reading.file} is all on one GPU; --num_gpus divides it.")
+    per_gpu = total // (ranks or 1)
+    if micro:
+        return {"gradient_accumulation_steps": max(1, per_gpu // micro)}
+    return {"micro_batch_size": max(1, per_gpu // (steps or 1))}
 
 
 @hookimpl

@@ -106,9 +106,8 @@ def test_deepspeed_batch_is_the_product_of_three():
     assert holds(values(total | micro | {"gradient_accumulation_steps": 3}), dp=8)
     assert holds(values(total | micro, num_gpus="2"), gradient_accumulation_steps=12)
     assert holds(values(total, num_gpus=8), micro_batch_size=12)
-    assert holds(values(total | micro), num_gpus=None, dp=None)
-    with pytest.raises(InputError, match="file1 gives train_batch_size 96.*--num_gpus"):
-        values(total)
+    assert holds(values(total | micro), num_gpus=None, dp=None, gradient_accumulation_steps=24)
+    assert "--num_gpus divides it" in " ".join(merged(total).notes())
 
 
 def test_accelerate():
