@@ -7,7 +7,6 @@ import sys
 import pytest
 import yaml
 
-from llmmem import InputError
 from llmmem.configs.files import read_text
 from llmmem.configs.merge import Merged
 from llmmem.job import make_job
