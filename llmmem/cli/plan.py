@@ -1,0 +1,3 @@
+from llmmem.cli.command import Command
+
+COMMANDS: list[Command] = []

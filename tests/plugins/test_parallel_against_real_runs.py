@@ -1,0 +1,65 @@
+"""Each strategy against real training on two CPU ranks."""
+
+import json
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import llmmem
+from samples import decoder
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the real runs are measured through glibc")
+
+MODEL = decoder("llama", "LlamaForCausalLM", 512, num_hidden_layers=4, vocab_size=2048)
+STATES = {"batch_size": 1, "sequence_length": 16}  # the peak is the strategy's own buffers
+BUSY = {"batch_size": 4, "sequence_length": 256}  # the peak is in the activations
+BUCKETS = {"reduce_bucket_size": 2_000_000}
+GATHERS = BUCKETS | {"prefetch_bucket_size": 1_000_000, "max_reuse_distance": 5_000_000}
+GROUPS = {
+    "torch": {
+        "ddp": STATES,
+        "ddp, bucket view": STATES | {"gradient_as_bucket_view": True, "gradient_accumulation_steps": 2},
+        "fsdp2": STATES | {"fsdp": 2},
+        "fsdp2, busy": BUSY | {"fsdp": 2},
+        "fsdp2, gradients only": BUSY | {"fsdp": 2, "fsdp_sharding": "grad_op", "gradient_checkpointing": True},
+        "tp": STATES | {"tp": 2},
+        "tp, busy": BUSY | {"tp": 2},
+    },
+    "deepspeed": {
+        **{f"zero{stage}": STATES | BUCKETS | {"zero_stage": stage, "precision": "bf16"} for stage in (1, 2)},
+        "zero3": STATES | GATHERS | {"zero_stage": 3, "precision": "bf16"},
+        "zero2, busy": BUSY | BUCKETS | {"zero_stage": 2, "gradient_accumulation_steps": 2},
+        "zero3, busy": BUSY | GATHERS | {"zero_stage": 3},
+    },
+}
+
+
+def real_peaks(cases, folder):
+    script = Path(__file__).parents[1] / "two_ranks.py"
+    logs = [folder / f"rank{rank}.log" for rank in range(2)]
+    ranks = []
+    try:
+        for rank, log in enumerate(logs):
+            with log.open("w") as output:
+                arguments = [str(rank), folder / "store", json.dumps(MODEL), json.dumps(cases)]
+                ranks.append(subprocess.Popen([sys.executable, script, *arguments], stdout=output, stderr=output))
+        for process, log in zip(ranks, logs, strict=True):
+            assert process.wait(timeout=600) == 0, log.read_text()[-3000:]
+    finally:
+        for process in ranks:
+            process.kill()
+    return [json.loads(log.read_text().partition("PEAKS")[2].splitlines()[0]) for log in logs]
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_each_rank_within_five_percent(group, saved, tmp_path):
+    ranks, errors = real_peaks(GROUPS[group], tmp_path), {}
+    for name, flags in GROUPS[group].items():
+        fused = {"optimizer_impl": "fused"} if group == "deepspeed" else {}
+        estimate = llmmem.estimate_training(saved(MODEL), gpu="cpu", framework="torch", num_gpus=2, **flags, **fused)
+        errors[name] = [round(estimate.peak_allocated_bytes / peaks[name] - 1, 4) for peaks in ranks]
+    print(errors, ranks)
+    assert {name: pair for name, pair in errors.items() if max(map(abs, pair)) > 0.05} == {}

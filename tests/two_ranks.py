@@ -1,0 +1,127 @@
+"""Real training on two CPU ranks over gloo, written without llmmem. Run as: two_ranks.py RANK STORE CONFIG CASES
+
+Prints each case's peak as JSON. The profiler misses what other threads free, so this asks glibc instead.
+"""
+
+import ctypes
+import gc
+import json
+import os
+import sys
+
+os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2"}
+gc.set_threshold(100_000)
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+from real_runs import batch_for, build  # noqa: E402
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ("arena", "a", "b", "c", "mapped", "d", "e", "used", "f", "g")]
+
+
+mallinfo2 = ctypes.CDLL("libc.so.6").mallinfo2
+mallinfo2.restype = MallocInfo
+
+
+def in_use():
+    info = mallinfo2()
+    return info.mapped + info.used
+
+
+class Peak(TorchDispatchMode):
+    bytes = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.bytes = max(self.bytes, in_use())
+        return result
+
+
+def with_deepspeed(model, flags):
+    import deepspeed
+    from deepspeed.comm import torch as backend
+
+    backend.build_shm_op = lambda: None  # a shared-memory fast path that it would compile; gloo does the same job
+    sizes = {"reduce_bucket_size": "", "prefetch_bucket_size": "stage3_", "max_reuse_distance": "stage3_"}
+    zero = {"stage": flags["zero_stage"]} | {prefix + key: flags[key] for key, prefix in sizes.items() if key in flags}
+    config = {
+        "train_micro_batch_size_per_gpu": flags["batch_size"],
+        "gradient_accumulation_steps": flags.get("gradient_accumulation_steps", 1),
+        "bf16": {"enabled": flags.get("precision") == "bf16"},
+        "zero_optimization": zero,
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+    def step(inputs):
+        for _ in range(config["gradient_accumulation_steps"]):
+            engine.backward(engine(**inputs).loss)
+            engine.step()
+
+    return step
+
+
+def with_torch(model, flags):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    mesh = init_device_mesh("cpu", (2,))
+    if flags.get("fsdp"):
+        for unit in (*model.model.layers, model):
+            fully_shard(unit, mesh=mesh, reshard_after_forward=False if flags.get("fsdp_sharding") else None)
+    elif flags.get("tp"):
+        plan = {f"model.layers.*.self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+        plan |= {f"model.layers.*.mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")}
+        plan |= {f"model.layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
+        parallelize_module(model, mesh, plan | {"lm_head": ColwiseParallel(output_layouts=Replicate())})
+    else:
+        model = torch.nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=flags.get("gradient_as_bucket_view", False)
+        )
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(inputs):
+        for _ in range(flags.get("gradient_accumulation_steps", 1)):
+            model(**inputs).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def measure(config, flags):
+    gc.collect()
+    before = in_use()
+    model = build(config, flags.get("precision", "fp32")).train()
+    if flags.get("gradient_checkpointing"):
+        model.activation_checkpointing_enable()
+    inputs = batch_for(model, flags["batch_size"], flags["sequence_length"]) | {"use_cache": False}
+    step = (with_deepspeed if "zero_stage" in flags else with_torch)(model, flags)
+    step(inputs)
+    gc.collect()
+    with Peak() as peak:
+        step(inputs)
+        step(inputs)
+    return peak.bytes - before
+
+
+def main(rank, store, config, cases):
+    os.environ |= {"RANK": rank, "LOCAL_RANK": rank}
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
+    config, peaks = json.loads(config), {}
+    for name, flags in json.loads(cases).items():
+        # A tiny run first, so that imports and the libraries' own caches are not counted.
+        measure(config | {"hidden_size": 64, "intermediate_size": 64}, flags | {"sequence_length": 8})
+        peaks[name] = measure(config, flags)
+    print("PEAKS", json.dumps(peaks))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
