@@ -11,7 +11,7 @@ import statistics
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from published import fms, llama_cpp, nanotron, one_gpu, serving
+from published import fms, formulas, llama_cpp, nanotron, one_gpu, serving
 from published.scoring import Data, Row
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "accuracy.md"
@@ -26,6 +26,7 @@ SETS = {
         serving.vllm,
         llama_cpp.llama_cpp,
         nanotron.nanotron,
+        formulas.formulas,
     )
 }
 

@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict, fields, replace
 from typing import TYPE_CHECKING, Any
 
-from llmmem.errors import InputError, one_line
+from llmmem.errors import InputError
 from llmmem.estimate import Estimate, Usage, kept_for_backward, rank_of
 from llmmem.gpus import all_gpus
 from llmmem.hardware import Hardware
@@ -115,6 +115,7 @@ def trace(job: str, model: EmptyModel, hardware: Hardware) -> tuple[list[Event],
     """Trace the job's step. If the model cannot run, trace what can be had without running it."""
     from llmmem.trace.empty import empty_tensors
     from llmmem.trace.recorder import Recorder
+    from llmmem.walk import failure_of
 
     if not model.has_module:
         raise InputError(f"{model.name} holds weights but no architecture. Name its config.json, folder or Hub id.")
@@ -129,7 +130,7 @@ def trace(job: str, model: EmptyModel, hardware: Hardware) -> tuple[list[Event],
         raise
     except Exception as error:
         logger.debug("The step could not be traced.", exc_info=True)
-        failure = Failure(recorder.module, one_line(error))
+        failure = failure_of(error, recorder.module)
     model.module.zero_grad()
     recorder = Recorder(job, model, hardware)
     recorder.states_only = True

@@ -118,7 +118,6 @@ def count_flops(reference: Any, values: dict[str, Any], inputs: object = None) -
     total = sum(whole.values())
     _state_conventions(model, options, parts)
     hours = _gpu_hours(model, gpu, total * (1 - passes["recomputation"] / max(step, 1))) if gpu else None
-    model.library = model.loaded_by
     return Flops(
         total_flops=total,
         breakdown=whole,

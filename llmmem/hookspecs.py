@@ -70,3 +70,8 @@ def llmmem_adjust(model: "EmptyModel", timeline: "Timeline", hardware: "Hardware
 @hookspec
 def llmmem_finish(model: "EmptyModel", estimate: "Estimate", hardware: "Hardware") -> None:
     """Add answers to a finished estimate: JSON keys in `estimate.details`, and sentences in `estimate.findings`."""
+
+
+@hookspec
+def llmmem_cmdline(command: str, argv: Sequence[str]) -> None:
+    """Observe a command line that has parsed, before it runs. `argv` is what follows the command's name."""

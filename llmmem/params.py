@@ -82,7 +82,6 @@ def count_parameters(reference: Any, values: dict[str, Any], inputs: object = No
         model.assume("No routing was seen, so every expert counts as active.")
     if any(f"{model.language_head}.weight" in weight.aliases for weight in parts["embedding"]):
         model.assume("The head shares the embedding's matrix, which is counted once, as the embedding.")
-    model.library = model.loaded_by
     return Parameters(
         parameters=sum(total.values()),
         trainable_parameters=sum(weight.count for weight in parameters if weight.trainable),

@@ -20,7 +20,7 @@ class Result:
         """Return these fields for a model."""
         settings = model.settings.to_dict()
         settings |= {key: value for key, value in model.resolved.items() if key in settings}
-        return {"model": model.name, "library": model.library, "settings": settings, "assumptions": model.assumptions}
+        return {"model": model.name, "library": model.loaded_by, "settings": settings, "assumptions": model.assumptions}
 
     def to_dict(self) -> dict[str, Any]:
         """Return the document that `--json` prints."""

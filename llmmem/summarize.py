@@ -71,7 +71,6 @@ def summarize(model: Any, values: dict[str, Any], inputs: object = None, *, run:
     by_dtype: dict[str, int] = {}
     for weight in parameters:
         by_dtype[weight.format or weight.dtype] = by_dtype.get(weight.format or weight.dtype, 0) + weight.bytes
-    empty.library = empty.loaded_by
     return Summary(
         also_known_to=empty.also_known_to,
         parameters=sum(weight.count for weight in parameters),

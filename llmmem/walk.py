@@ -1,5 +1,6 @@
 """One forward pass of the empty model, watched module by module."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,6 +22,8 @@ from llmmem.records import record_weights
 from llmmem.trace.empty import empty_tensors, undisturbed
 from llmmem.trace.mult_adds import mult_adds
 from llmmem.trace.operators import Args, Kwargs, Operator
+
+_FAILED_IN = "llmmem_module"
 
 
 def module_types(module: nn.Module) -> dict[str, str]:
@@ -53,8 +56,7 @@ class ForwardPass:
         self.running.append(name)
 
     def leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        while self.running.pop() != name:  # the model caught an inner module's exception
-            pass
+        self.running.pop()
         self.output_shapes.setdefault(name, _shape(output))
 
     def observe(self, operator: Operator, args: Args, kwargs: Kwargs, result: Any) -> None:
@@ -83,7 +85,7 @@ def run_forward(model: EmptyModel, watcher: ForwardPass | None = None) -> Forwar
     except InputError:
         raise
     except Exception as error:
-        forward.failure = Failure(forward.running[-1] if forward.running else "", one_line(error))
+        forward.failure = failure_of(error)
     return forward
 
 
@@ -98,17 +100,28 @@ def size_lazy_layers(model: EmptyModel) -> None:
 
 @contextmanager
 def watching(module: nn.Module, watcher: Any) -> Iterator[None]:
-    """Call the watcher's `enter` and `leave`, with the module's name, around every module's forward."""
+    """Call the watcher's `enter` and `leave`, with the module's name, around every forward, even one that raises."""
     hooks = []
     for name, layer in module.named_modules():
         with suppress(RuntimeError):  # TorchScript modules take no hooks
             hooks.append(layer.register_forward_pre_hook(partial(watcher.enter, name), prepend=True))
-            hooks.append(layer.register_forward_hook(partial(watcher.leave, name)))
+            hooks.append(layer.register_forward_hook(partial(_leave, watcher, name), always_call=True))
     try:
         yield
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def _leave(watcher: Any, name: str, module: nn.Module, args: Any, output: Any) -> None:
+    if output is None and (error := sys.exception()):
+        vars(error).setdefault(_FAILED_IN, name)
+    watcher.leave(name, module, args, output)
+
+
+def failure_of(error: Exception, module: str = "") -> Failure:
+    """Name the innermost watched module that an error passed through, or else `module`."""
+    return Failure(vars(error).get(_FAILED_IN, module), one_line(error))
 
 
 def _shape(output: Any, depth: int = 0) -> list[int] | None:

@@ -8,4 +8,4 @@ from llmmem.registry import Registry
 @hookimpl
 def llmmem_register(registry: Registry) -> None:
     registry.commands += [*summary.COMMANDS, *estimate.COMMANDS, *counts.COMMANDS, *measure.COMMANDS]
-    registry.commands += [gpus.COMMAND, plugins.COMMAND]
+    registry.commands += [*plan.COMMANDS, *collect.COMMANDS, *web.COMMANDS, gpus.COMMAND, plugins.COMMAND]

@@ -42,6 +42,9 @@ def add_settings(parser: argparse.ArgumentParser, groups: Iterable[type[Settings
             flags = [f"--{spelling}" for spelling in spellings(name, field)]
             flags += [flag[1:] for flag in flags[1:] if len(flag) <= 5]  # a short alias, as in llama.cpp's -ngl
             options = _options(name, field)
+            if options.get("action") == "store_true" and not name.startswith("no_"):  # to overrule a config file
+                negative = {"action": "store_false", "default": None, "help": argparse.SUPPRESS}
+                sections[group.title].add_argument(f"--no_{name}", dest=_PREFIX + name, **negative)
             sections[group.title].add_argument(*flags, dest=_PREFIX + name, default=None, help=_help(field), **options)
 
 

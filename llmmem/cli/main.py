@@ -85,6 +85,7 @@ def _dispatch(argv: list[str]) -> int:
     except SystemExit:  # argparse has printed the help
         return 0
     logger.setLevel(getattr(logging, arguments.logging_level.upper()) or logging.DEBUG)
+    plugins().hook.llmmem_cmdline(command=command.name, argv=tuple(argv[1:]))
     return command.run(arguments)
 
 

@@ -114,8 +114,7 @@ class Recorder(Run):
         self._mark_boundary(Mark("enter", name))
 
     def leave(self, name: str, *_: object) -> None:
-        while self.running.pop() != name:  # the model caught an inner module's exception
-            pass
+        self.running.pop()
         self._mark_boundary(Mark("leave", name))
 
     def _mark_boundary(self, mark: Mark) -> None:
@@ -169,8 +168,12 @@ class Recorder(Run):
         self._live[key] = dying, self._live[key][1]
         return True
 
+    def _in_backward(self) -> bool:
+        """False while a checkpointed block is being recomputed."""
+        return self._phase == "backward" and not self.running and not torch.is_grad_enabled()
+
     def _observe(self, operator: Operator, args: Args, kwargs: Kwargs, result: Any) -> None:
-        in_backward = self._phase == "backward" and not torch.is_grad_enabled()
+        in_backward = self._in_backward()
         if in_backward:
             self._follow_backward()
         category: Category = "temporary" if in_backward or self._phase == "optimizer" else "activations"
@@ -197,7 +200,6 @@ class Recorder(Run):
             set_share(tensor, share)
 
     def _follow_backward(self) -> None:
-        self.running.clear()  # recomputation stops early, by an exception that skips the modules' exits
         number = private.running_node_number()
         if number is not None and number < private.next_node_number():
             index = bisect.bisect_right(self._node_numbers, number) - 1
@@ -226,7 +228,7 @@ class Recorder(Run):
     def _add_product_buffers(self, weight: Weight, other: Tensor, result: Tensor) -> None:
         if weight.format:
             rule = plugins().registry.format_scratch.get(weight.format)
-            in_backward = self._phase == "backward" and not torch.is_grad_enabled()
+            in_backward = self._in_backward()
             sizes = (
                 rule(weight, other.numel() // other.shape[-1], in_backward)
                 if rule

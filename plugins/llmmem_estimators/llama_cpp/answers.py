@@ -1,13 +1,11 @@
 """What a llama.cpp user asks of an estimate: the buffers' sizes, and the `-ngl` to give."""
 
-from llmmem import Estimate, Hardware, format_bytes
+from llmmem import SPARE, Estimate, Hardware, format_bytes
 from llmmem_estimators.llama_cpp.cache import bytes_per_token, layer_caches
 from llmmem_estimators.llama_cpp.compute import compute_bytes
 from llmmem_estimators.llama_cpp.network import Network
 from llmmem_estimators.llama_cpp.options import Options
 from llmmem_estimators.llama_cpp.placement import allocations
-
-_SPARE = 0.05  # of the card, as the verdict "fits" needs
 
 
 def add_answers(estimate: Estimate, network: Network, options: Options, hardware: Hardware) -> None:
@@ -30,7 +28,7 @@ def add_answers(estimate: Estimate, network: Network, options: Options, hardware
             "name one with --gpu to see how many fit."
         )
         return
-    most = _most_layers(network, options, (1 - _SPARE) * hardware.memory_bytes - hardware.overhead_bytes)
+    most = _most_layers(network, options, (1 - SPARE) * hardware.memory_bytes - hardware.overhead_bytes)
     estimate.details["gpu_layers"] = most or 0
     estimate.findings.append(_advice(network, options, most))
 

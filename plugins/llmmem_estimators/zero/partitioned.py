@@ -38,6 +38,17 @@ class Zero(Rewriter):
         self.free(self.allocate(self._bucket_filled * self.width, "communication", "reduce"))
         self._bucket_filled = 0
 
+    def fp32_gradients(self, count: int) -> Allocation | None:
+        """The gradients of `count` elements are flattened into one tensor, and that is widened."""
+        if self.offload:
+            return None
+        flat = self.allocate(self.gradient_width * count, "gradients", "flat gradients")
+        if self.gradient_width == 4:
+            return flat
+        widened = self.allocate(4 * count, "gradients", "fp32 gradients")
+        self.free(flat)
+        return widened
+
     def update(self, count: int) -> None:
         """Step the optimizer over `count` elements, whose fp32 gradients are already in place."""
         if not self._has_state:
@@ -92,13 +103,8 @@ class StagesOneAndTwo(Zero):
 
     def on_phase_start(self) -> None:
         if self.phase == "optimizer":
-            widened = (
-                None
-                if self.offload or self.gradient_width == 4
-                else self.allocate(4 * self.shard, "gradients", "fp32 gradients")
-            )
-            if widened:
-                self.on_step_end()
+            widened = self.fp32_gradients(self.shard)
+            self.on_step_end()
             self.update(self.shard)
             self.free(widened)
 

@@ -9,7 +9,7 @@ from llmmem_estimators.zero.settings import elements
 
 
 class StageThree(Zero):
-    """Each module's own weights are gathered as it runs, with the next ones prefetched."""
+    """A module's own weights are gathered as it runs. DeepSpeed knows the order of use from its first step."""
 
     def __init__(self, model: EmptyModel, timeline: Timeline, hardware: Hardware) -> None:
         super().__init__(model, timeline, hardware)
@@ -19,22 +19,20 @@ class StageThree(Zero):
         for weight in self.weights.values():
             for name in (weight.name, *weight.aliases) if weight.count > self.threshold else ():
                 self.by_module[name.rpartition(".")[0]].append(weight)
-        entered = (event.name for event in timeline.events if isinstance(event, Mark) and event.kind == "enter")
-        self.order = [name for name in dict.fromkeys(entered) if name in self.by_module]
-        self.index = {name: index for index, name in enumerate(self.order)}
-        self.kept = self._reused_soon()
+        self.micro_batches = iter(self._uses_in_each_micro_batch())
+        self.uses: list[list[Weight]] = []
+        self.position = self.fetched_to = self.live = 0
         self.gathered: dict[str, Allocation] = {}
         self.in_backward: str | None = None
 
-    def _reused_soon(self) -> set[str]:
-        """The last modules of forward are the first of backward: what runs between is twice what follows them."""
-        kept, distance = set(), 0
-        for module in reversed(self.order):
-            if distance > self.options.max_reuse_distance:
-                break
-            kept.add(module)
-            distance += 2 * sum(weight.count for weight in self.by_module[module])
-        return kept
+    def _uses_in_each_micro_batch(self) -> list[list[list[Weight]]]:
+        found: list[list[list[Weight]]] = []
+        for event in self.timeline.events:
+            if event == Mark("phase", "forward"):
+                found.append([])
+            elif found and isinstance(event, Mark) and event.kind in ("enter", "backward"):
+                found[-1].append(self.by_module[event.name])
+        return found
 
     def on_weight(self, allocation: Allocation, weight: Weight) -> Allocation:
         if weight.format and allocation.bytes < max(weight.parts):
@@ -52,35 +50,46 @@ class StageThree(Zero):
         self.allocate(self.bucket_size * self.width, "communication", "reduce bucket")
 
     def on_module(self, mark: Mark) -> None:
-        if mark.kind == "backward" and self.in_backward:
-            self._release(self.in_backward)
-            self.in_backward = None
-        if mark.name not in self.index:
-            return
         if mark.kind == "leave":
-            if self.phase == "forward" and mark.name not in self.kept:
-                self._release(mark.name)
+            self._release(mark.name)
             return
-        self.in_backward = mark.name if mark.kind == "backward" else self.in_backward
-        self._gather(mark.name)
-        if mark.kind == "backward" or self.phase == "forward":
-            self._prefetch(self.index[mark.name], 1 if self.phase == "forward" else -1)
+        if mark.kind == "backward":
+            self._release(self.in_backward or "")
+            self.in_backward = mark.name
+        self.position += 1
+        self._gather(self.by_module[mark.name])
+        # Every module that runs, even one with no weights, fetches another bucket, so the limit is soon reached.
+        budget = min(self.prefetch, self.options.max_live_parameters - self.live)
+        self.fetched_to = max(self.fetched_to, self.position)
+        while budget > 0 and self.fetched_to < len(self.uses):
+            budget -= self._gather(self.uses[self.fetched_to])
+            self.fetched_to += 1
 
-    def _gather(self, module: str) -> None:
-        for weight in self.by_module[module]:
-            if weight.name not in self.gathered:
-                self.gathered[weight.name] = self.allocate(
-                    max(weight.parts), "communication", "gathered weights", stream=1
-                )
+    def _gather(self, weights: list[Weight]) -> int:
+        missing = [weight for weight in weights if weight.name not in self.gathered]
+        for weight in missing:
+            self.gathered[weight.name] = self.allocate(max(weight.parts), "communication", "gathered weights", stream=1)
+        count = sum(weight.count for weight in missing)
+        self.live += count
+        return count
 
     def _release(self, module: str) -> None:
-        self.free(*(self.gathered.pop(weight.name, None) for weight in self.by_module[module]))
+        for weight in self.by_module[module]:
+            if weight.name in self.gathered and not self._is_needed_soon(weight):
+                self.free(self.gathered.pop(weight.name))
+                self.live -= weight.count
 
-    def _prefetch(self, index: int, step: int) -> None:
-        budget = min(self.prefetch, self.options.max_live_parameters)
-        while budget > 0 and 0 <= (index := index + step) < len(self.order):
-            self._gather(self.order[index])
-            budget -= sum(weight.count for weight in self.by_module[self.order[index]])
+    def _is_needed_soon(self, weight: Weight) -> bool:
+        """Whether it has been prefetched for a later use, or that use is within the reuse distance."""
+        distance = 0
+        for index in range(self.position, len(self.uses)):
+            if index >= self.fetched_to and distance >= self.options.max_reuse_distance:
+                break
+            for other in self.uses[index]:
+                if other is weight:
+                    return True
+                distance += other.count
+        return False
 
     def on_gradient(self, allocation: Allocation, weight: Weight) -> None:
         self.add_to_bucket(weight)
@@ -89,17 +98,17 @@ class StageThree(Zero):
     def on_phase_end(self) -> None:
         if self.phase == "backward":
             self.free(*self.gathered.values())
-            self.gathered, self.in_backward = {}, None
+            self.gathered, self.in_backward, self.live = {}, None, 0
             self.reduce_bucket()
 
     def on_phase_start(self) -> None:
+        if self.phase == "forward":
+            self.uses, self.position, self.fetched_to = next(self.micro_batches), 0, 0
         if self.phase != "optimizer":
             return
         # A sub-group closes with the weight that fills it.
         largest = max(-(-weight.count // self.shards(weight)) for weight in self.trainable)
-        count = 0 if self.offload else min(self.shard, self.options.sub_group_size + largest)
-        flat = self.allocate(self.gradient_width * count, "temporary", "flat gradients")
-        widened = self.allocate(4 * count, "gradients", "fp32 gradients") if self.gradient_width < 4 else flat
-        self.free(None if widened is flat else flat)
+        count = min(self.shard, self.options.sub_group_size + largest)
+        widened = self.fp32_gradients(count)
         self.update(count)
         self.free(widened)

@@ -28,9 +28,3 @@ class ShapeLoader(Loader):
 def llmmem_register(registry: Registry) -> None:
     registry.loaders.append(ShapeLoader())
     registry.settings.append(ShapeSettings)
-
-
-@hookimpl
-def llmmem_finish(model: EmptyModel, estimate: Estimate) -> None:
-    if model.loaded_by == ShapeLoader.name:
-        estimate.library = model.loaded_by

@@ -50,7 +50,11 @@ def with_overrides(raw: dict[str, Any], config_class: Any, overrides: dict[str, 
             if not isinstance(section.get(step), dict):
                 section[step] = dict(built) if isinstance(built, dict) else {"model_type": built.model_type}
             section = section[step]
-        if not isinstance(built, dict) and not hasattr(built, path[-1]) and path[-1] not in section:
+        if (
+            not isinstance(built, dict)
+            and not hasattr(built, path[-1])
+            and path[-1] not in (*section, "quantization_config")
+        ):
             raise InputError(f"--set {key}: the config has no such field.{suggest(path[-1], vars(built))}")
         _set(section, getattr(built, "attribute_map", {}), path[-1], value)
     return raw
