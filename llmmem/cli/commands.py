@@ -1,6 +1,6 @@
 """The plugin that adds llmmem's own commands."""
 
-from llmmem.cli import counts, estimate, gpus, measure, plugins, summary
+from llmmem.cli import collect, counts, estimate, gpus, measure, plan, plugins, summary, web
 from llmmem.hookspecs import hookimpl
 from llmmem.registry import Registry
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llmmem import EmptyModel, Estimate, InputError, Loader, Registry, Settings, Source, hookimpl
+from llmmem import EmptyModel, InputError, Loader, Registry, Settings, Source, hookimpl
 from llmmem_loaders.shape.handover import model_for
 from llmmem_loaders.shape.overrides import config_changes
 from llmmem_loaders.shape.settings import ShapeSettings
