@@ -27,7 +27,7 @@ def counted_step(model: EmptyModel, forward_only: bool, checkpointing: bool) -> 
     if checkpointing:
         with building("meta"):
             model.enable_checkpointing()
-    model.module.train(not forward_only)
+    model.module.eval() if forward_only else model.begin_training(keeps_outputs=False)
     products = Products(model)
     try:
         with empty_tensors(model.assume), model.running(None):  # making inputs can mean trying the model
@@ -47,8 +47,7 @@ def counted_step(model: EmptyModel, forward_only: bool, checkpointing: bool) -> 
 
 def _run(model: EmptyModel, inputs: Inputs, products: Products, forward_only: bool) -> None:
     with torch.set_grad_enabled(not forward_only):
-        options = {} if forward_only else model.training_options(keep_outputs=False)
-        outputs = model.module(*inputs.args, **inputs.kwargs | options)
+        outputs = model.module(*inputs.args, **inputs.kwargs)
         if not forward_only:
             loss = model.loss(outputs)
             products.in_backward = True

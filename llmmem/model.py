@@ -130,9 +130,9 @@ class EmptyModel:
         """Make the inputs of a training step: with labels, if the model works out its own loss."""
         return self.inputs(device)
 
-    def training_options(self, keep_outputs: bool) -> dict[str, Any]:
-        """Return keyword arguments that the forward pass takes only in training."""
-        return {}
+    def begin_training(self, keeps_outputs: bool) -> None:
+        """Put the module into the state that a training loop runs it in."""
+        self.module.train()
 
     def loss(self, outputs: Any) -> "Tensor":
         """By default: the sum of any scalar outputs, else cross-entropy on each output."""

@@ -133,6 +133,9 @@ class TrainSettings(SettingsGroup):
         "no", description="autocast the forward pass to this dtype"
     )
     gradient_checkpointing: bool = Field(False, description="recompute each block's activations during backward")
+    reentrant_checkpointing: bool = Field(
+        False, description="checkpoint with use_reentrant=True, as transformers 4 did"
+    )
     gradient_accumulation_steps: Count = Field(1, description="micro-batches in each optimizer step")
 
 

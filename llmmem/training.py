@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from llmmem.errors import InputError
 from llmmem.model import EmptyModel
+from llmmem.settings import TrainSettings
 
 
 def default_loss(model: EmptyModel, outputs: Any) -> Tensor:
@@ -46,5 +47,7 @@ def checkpoint_blocks(model: EmptyModel) -> None:
         raise InputError(f"--gradient_checkpointing: {model.name} has no repeated blocks to recompute. Leave it out.")
     for name in blocks:
         block = model.module.get_submodule(name)
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = partial(
+            checkpoint, block.forward, use_reentrant=model.settings[TrainSettings].reentrant_checkpointing
+        )
     model.assume(f"Each of the {len(blocks)} blocks, such as {blocks[0]}, is wrapped in torch.utils.checkpoint.")

@@ -59,7 +59,7 @@ def make_optimizer(model, name, impl, momentum):
 def prepared(config, flags):
     model = build(config, flags.get("precision", "fp32"), flags.get("attention")).train()
     if flags.get("gradient_checkpointing"):
-        model.activation_checkpointing_enable()
+        model.activation_checkpointing_enable({"use_reentrant": flags.get("reentrant_checkpointing", False)})
     if flags.get("lora_rank"):
         import peft
 

@@ -67,12 +67,16 @@ def with_deepspeed(model, flags):
 
 def with_torch(model, flags):
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
     from torch.distributed.tensor import Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     mesh = init_device_mesh("cpu", (2,))
-    if flags.get("fsdp"):
+    if flags.get("fsdp") == 1:
+        policy = ModuleWrapPolicy([type(model.model.layers[0])])
+        model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+    elif flags.get("fsdp"):
         for unit in (*model.model.layers, model):
             fully_shard(unit, mesh=mesh, reshard_after_forward=False if flags.get("fsdp_sharding") else None)
     elif flags.get("tp"):
@@ -84,7 +88,7 @@ def with_torch(model, flags):
         model = torch.nn.parallel.DistributedDataParallel(
             model, gradient_as_bucket_view=flags.get("gradient_as_bucket_view", False)
         )
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
 
     def step(inputs):
         for _ in range(flags.get("gradient_accumulation_steps", 1)):
@@ -100,7 +104,9 @@ def measure(config, flags):
     before = in_use()
     model = build(config, flags.get("precision", "fp32")).train()
     if flags.get("gradient_checkpointing"):
-        model.activation_checkpointing_enable()
+        model.activation_checkpointing_enable({"use_reentrant": flags.get("reentrant_checkpointing", False)})
+    for name in flags.get("freeze", ()):
+        model.get_submodule(name).requires_grad_(False)
     inputs = batch_for(model, flags["batch_size"], flags["sequence_length"]) | {"use_cache": False}
     step = (with_deepspeed if "zero_stage" in flags else with_torch)(model, flags)
     step(inputs)

@@ -12,7 +12,7 @@ _SETS = {"full": "full fine-tuning", "lora": "LoRA", "qlora": "QLoRA"}
 
 
 def fms(data: Data) -> Iterator[Row]:
-    """Each row twice: with today's loss, as users get it, and with the loss of the version that was measured."""
+    """Each row twice: as today's transformers runs it, and with the loss and checkpointing of the version measured."""
     for row in data.rows("fms_trainer_lora_qlora_fsdp"):
         name = f"fms {_SETS[row['method']]}, {'one GPU' if row['num_gpus'] == '1' else 'two GPUs'}"
         case = f"{row['model']} {row['quantization']} batch {row['batch_per_gpu']}"
@@ -21,10 +21,12 @@ def fms(data: Data) -> Iterator[Row]:
             continue
         variants = {name: nullcontext()}
         if row["method"] != "full":
-            variants[f"{name}, 4.48's loss"] = causal_loss(_shifting_logits)
+            variants[f"{name}, as in transformers 4.48"] = causal_loss(_shifting_logits)
         for label, context in variants.items():
             with context:
-                estimate = llmmem.estimate_training(data.model(row["model"]), **settings(row))
+                estimate = llmmem.estimate_training(
+                    data.model(row["model"]), **settings(row), reentrant_checkpointing=label != name
+                )
             yield Row(
                 label,
                 case,

@@ -1,5 +1,6 @@
 """Every private interface of torch that llmmem leans on. `tests/core/test_private.py` fails when one changes."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -96,6 +97,7 @@ def cpu_peak(work: Callable[[Callable[[], None]], None]) -> int:
         with torch.profiler.record_function(_BEGIN):
             pass
 
+    gc.collect()  # what an earlier profile saw allocated would count against this one when freed
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         work(begin)
     live = peak = 0

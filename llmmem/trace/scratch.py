@@ -38,8 +38,8 @@ def _blas_copies(args: Args, result: Any) -> list[int]:
 
 
 def _safe_softmax(args: Args, result: Any) -> list[int]:
-    """A plain softmax and a mask of the rows that are all minus infinity."""
-    return [result.nbytes, result.numel()]
+    """A mask, to find the rows that are all minus infinity."""
+    return [result.numel()]
 
 
 def _softmax_backward_cuda(args: Args, result: Any) -> list[int]:

@@ -82,7 +82,7 @@ def _read_checkpointing(config: Section, reading: Reading) -> None:
     else:
         reading.set(gradient_checkpointing=config.flag(*keys))
     options = config.section(*(f"{key}_kwargs" for key in keys))
-    options.unmodelled({"use_reentrant": "checkpointing is taken to be non-reentrant, which frees a little sooner"})
+    reading.set(reentrant_checkpointing=options.flag("use_reentrant") or None)
 
 
 def _read_kernels(config: Section, reading: Reading) -> None:

@@ -166,7 +166,7 @@ def _ways_in_block(matrices: list[Weight]) -> dict[str, Way]:
             is_latent = any(
                 0 <= _width(weight) - other.inputs <= _LATENT_EXTRA for other in expanders if other is not weight
             )
-            ways[weight.name] = "whole" if is_router or is_latent else "row" if weight in rows else "column"
+            ways[weight.name] = "row" if weight in rows else "whole" if is_router or is_latent else "column"
     return ways
 
 

@@ -22,6 +22,8 @@ GROUPS = {
     "torch": {
         "ddp": STATES,
         "ddp, bucket view": STATES | {"gradient_as_bucket_view": True, "gradient_accumulation_steps": 2},
+        "fsdp1, busy": BUSY | {"fsdp": 1, "gradient_checkpointing": True},
+        "fsdp1": STATES | {"fsdp": 1},
         "fsdp2": STATES | {"fsdp": 2},
         "fsdp2, busy": BUSY | {"fsdp": 2},
         "fsdp2, gradients only": BUSY | {"fsdp": 2, "fsdp_sharding": "grad_op", "gradient_checkpointing": True},

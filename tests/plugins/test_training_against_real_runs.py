@@ -25,6 +25,7 @@ CASES = [
     *((name, {"mixed_precision": "bf16"}) for name in ("llama", "gpt2", "bert", "t5", "whisper")),
     *((name, {"gradient_checkpointing": True}) for name in ("llama", "bert", "t5")),
     ("llama", {"gradient_checkpointing": True, "mixed_precision": "bf16"}),
+    ("llama", {"gradient_checkpointing": True, "reentrant_checkpointing": True, "lora_rank": 8}),
     ("llama", {"padded": True}),
     ("gpt2", {"padded": True}),
     ("llama", {"attention": "eager"}),

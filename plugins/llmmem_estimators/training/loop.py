@@ -80,7 +80,7 @@ class Loop:
         return [{"params": group, "weight_decay": 0.0} for group in groups if group]
 
     def train(self) -> None:
-        self.model.module.train()
+        self.model.begin_training(self.options.keep_outputs)
         for _ in range(TRACED_STEPS if self.run.is_traced else REAL_STEPS):
             self.run.step()
             # Every micro-batch after the second allocates as the second does.
@@ -102,12 +102,11 @@ class Loop:
 
     def _forward(self) -> Tensor:
         inputs = self.inputs
-        kwargs = inputs.kwargs | self.model.training_options(keep_outputs=self.options.keep_outputs)
         if self.chunked:
             with self.chunked.diverting():
-                self.model.module(*inputs.args, **kwargs)
+                self.model.module(*inputs.args, **inputs.kwargs)
             return self.chunked.loss()
-        outputs = self.model.module(*inputs.args, **kwargs)
+        outputs = self.model.module(*inputs.args, **inputs.kwargs)
         if self.options.keep_outputs:
             self.outputs = outputs
         if self.framework == "trainer" and self.autocast and isinstance(outputs, dict):

@@ -34,6 +34,7 @@ def add_answers(model: EmptyModel, estimate: Estimate, hardware: Hardware) -> No
     estimate.method = "formula"
     estimate.details |= {
         "kv_cache_bytes": budget.requests * cache_bytes(layers, budget.tokens, width),
+        "kv_state_bytes": budget.requests * cache_bytes(layers, 0, width),
         "kv_bytes_per_token": sum(layer.elements_per_token for layer in layers) * width,
         **dict.fromkeys(["kv_pool_bytes", "kv_capacity_tokens", "max_concurrency", "max_context_tokens"]),
     }

@@ -43,7 +43,8 @@ class StageThree(Zero):
     def on_loaded(self) -> None:
         small = sum(weight.bytes for weight in self.weights.values() if weight.count <= self.threshold)
         self.allocate(small, "communication", "persistent weights")
-        self.allocate(4 * self.shard, "optimizer", "fp32 master weights", self.home)
+        if self.width < 4 or self.offload:  # fp32 weights are their own master
+            self.allocate(4 * self.shard, "optimizer", "fp32 master weights", self.home)
         self.allocate(
             (self.gradient_width + 4 * bool(self.offload)) * self.shard, "gradients", "gradient shard", self.home
         )

@@ -129,10 +129,11 @@ class TransformersModel(EmptyModel):
         named = dict(zip([self.base.main_input_name], inputs.args, strict=False)) | inputs.kwargs
         return Inputs(inputs.args, make_labels(self.input_maker, named, device) | inputs.kwargs)
 
-    def training_options(self, keep_outputs: bool) -> dict[str, Any]:
+    def begin_training(self, keeps_outputs: bool) -> None:
         """Trainer turns the KV cache off. A loop that keeps its outputs is taken to have left it on."""
-        keeps_cache = keep_outputs or "use_cache" in self.settings[ModelSettings].set
-        return {} if keeps_cache or "use_cache" not in self.input_maker.accepts else {"use_cache": False}
+        super().begin_training(keeps_outputs)
+        if not keeps_outputs and "use_cache" not in self.settings[ModelSettings].set:
+            self.base.config.use_cache = False
 
     def loss(self, outputs: Any) -> torch.Tensor:
         if isinstance(outputs, Mapping):
@@ -143,7 +144,8 @@ class TransformersModel(EmptyModel):
         if not self.base.supports_gradient_checkpointing:
             super().enable_checkpointing()
         else:
-            getattr(self.base, "activation_checkpointing_enable", self.base.gradient_checkpointing_enable)()
+            getattr(self.base, "activation_checkpointing_enable", self.base.gradient_checkpointing_enable)(
+{"use_reentrant": self.settings[TrainSettings].reentrant_checkpointing})
 
     @contextmanager
     def running(self, hardware: Hardware | None) -> Iterator[None]:
