@@ -12,6 +12,9 @@ from llmmem.kv_cache import cache_bytes, kv_element_bytes
 from llmmem.layers import ancestors
 from llmmem.layout import Layout, require_divisor
 from llmmem.model import CacheLayer, EmptyModel, Inputs, Loader
+from llmmem.planner.planning import plan
+from llmmem.planner.remedy import Remedy
+from llmmem.planner.result import Plan
 from llmmem.plugins import registered
 from llmmem.registry import OptimizerRule, Registry, ScratchRule, look_up
 from llmmem.rewrite import Rewriter
@@ -59,8 +62,10 @@ __all__ = [
     "OptimizerRule",
     "ParallelSettings",
     "Place",
+    "Plan",
     "Reading",
     "Registry",
+    "Remedy",
     "Rewriter",
     "Run",
     "ScratchRule",
@@ -89,6 +94,7 @@ __all__ = [
     "one_line",
     "open_source",
     "parse_count",
+    "plan",
     "registered",
     "require_divisor",
     "suggest",

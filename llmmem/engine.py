@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("llmmem")
 
+Tracer = Callable[[str, EmptyModel, Hardware], tuple[list[Event], Failure | None]]
+
 _SEVERITY = (None, "fits", "tight", "unknown", "oom")
 
 
@@ -49,7 +52,8 @@ def estimate_inference(
     return estimate(make_job("infer", model, settings, inputs))
 
 
-def estimate(job: Job) -> Estimate:
+def estimate(job: Job, tracer: Tracer | None = None) -> Estimate:
+    """A search gives a `tracer` that stands in for `trace`, and remembers."""
     hardware = Hardware.from_settings(job.settings[CardSettings])
     layout = Layout.of(job.settings)
     if job.kind == "infer":
@@ -61,7 +65,7 @@ def estimate(job: Job) -> Estimate:
     if (sharding.fsdp or sharding.zero_stage) and layout.num_gpus == 1:
         model.assume("There is one GPU, so nothing is sharded; --num_gpus changes that.")
     prepare(model)
-    timelines, failure = _timelines(job.kind, model, hardware)
+    timelines, failure = _timelines(job.kind, model, hardware, tracer or trace)
     replays = [replay_unlimited(timeline, hardware) for timeline in timelines]
     ranks = [
         rank_of(timeline, fit(timeline, found, hardware)) for timeline, found in zip(timelines, replays, strict=True)
@@ -97,13 +101,15 @@ def _despite_failure(verdict: Verdict | None) -> Verdict:
     return "oom" if verdict == "oom" else "unknown"
 
 
-def _timelines(kind: str, model: EmptyModel, hardware: Hardware) -> tuple[list[Timeline], Failure | None]:
+def _timelines(
+    kind: str, model: EmptyModel, hardware: Hardware, tracer: Tracer
+) -> tuple[list[Timeline], Failure | None]:
     hook = plugins().hook
     if supplied := hook.llmmem_timeline(model=model, job=kind, hardware=hardware):
         return supplied if isinstance(supplied, list) else [supplied], None
     if flag := _uses_bf16(model):
         hardware.require_bf16(flag)
-    events, failure = trace(kind, model, hardware)
+    events, failure = tracer(kind, model, hardware)
     whole = Timeline(events, model.weights)
     timelines = hook.llmmem_ranks(model=model, timeline=whole, hardware=hardware) or [whole]
     for timeline in timelines:

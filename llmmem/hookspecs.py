@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from llmmem.estimate import Estimate
     from llmmem.hardware import Hardware
     from llmmem.model import EmptyModel
+    from llmmem.planner.remedy import Remedy
     from llmmem.registry import Registry
     from llmmem.run import Run
     from llmmem.settings import Settings
@@ -70,6 +71,15 @@ def llmmem_adjust(model: "EmptyModel", timeline: "Timeline", hardware: "Hardware
 @hookspec
 def llmmem_finish(model: "EmptyModel", estimate: "Estimate", hardware: "Hardware") -> None:
     """Add answers to a finished estimate: JSON keys in `estimate.details`, and sentences in `estimate.findings`."""
+
+
+@hookspec
+def llmmem_remedies(model: "EmptyModel", estimate: "Estimate") -> "Sequence[Remedy] | None":
+    """Offer `llmmem plan` changes of settings that might make this job fit, each with what it costs.
+
+    Runs once for a job that does not fit. `estimate.settings` are the settings in force; `model` is prepared, but
+    has not run. The planner drops what would change a fixed setting, combines the rest, and estimates them in full.
+    """
 
 
 @hookspec

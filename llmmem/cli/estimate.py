@@ -2,6 +2,7 @@
 
 import argparse
 from functools import partial
+from typing import Any
 
 from llmmem.cli import flags
 from llmmem.cli.command import Command, print_json
@@ -21,8 +22,12 @@ def add_job(job: str, parser: argparse.ArgumentParser) -> None:
     flags.add_settings(parser, plugins().registry.settings_for(job))
 
 
+def values_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"config": arguments.config} | flags.settings_of(arguments)
+
+
 def job_of(job: str, arguments: argparse.Namespace) -> Job:
-    return make_job(job, flags.model_of(arguments), flags.settings_of(arguments) | {"config": arguments.config})
+    return make_job(job, flags.model_of(arguments), values_of(arguments))
 
 
 def _add_arguments(job: str, parser: argparse.ArgumentParser) -> None:

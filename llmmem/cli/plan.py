@@ -1,3 +1,35 @@
-from llmmem.cli.command import Command
+"""`llmmem plan train` and `llmmem plan infer`."""
 
-COMMANDS: list[Command] = []
+import argparse
+from functools import partial
+
+from llmmem.cli import flags
+from llmmem.cli.command import Command, print_json
+from llmmem.cli.estimate import JOBS, add_job, values_of
+from llmmem.planner.planning import OBJECTIVES, make_plan
+
+
+def _add_arguments(job: str, parser: argparse.ArgumentParser) -> None:
+    section = parser.add_argument_group("question (with neither: the ways to make the job fit)")
+    for flag, extreme in (("maximize", "largest"), ("minimize", "smallest")):
+        section.add_argument(f"--{flag}", metavar="|".join(OBJECTIVES[flag]), help=f"find the {extreme} that fits")
+    add_job(job, parser)
+
+
+def _run(job: str, arguments: argparse.Namespace) -> int:
+    from llmmem.report.plan import plan_report
+    from llmmem.report.progress import progress
+    from llmmem.report.terminal import show
+
+    with progress() as say:
+        model, values = flags.model_of(arguments), values_of(arguments)
+        result = make_plan(job, model, values, arguments.maximize, arguments.minimize, say)
+    if arguments.json:
+        print_json(result.to_dict())
+    else:
+        show(plan_report(result))
+    return 0
+
+
+_ABOUT = "the most that fits, or the least change that makes it fit"
+COMMANDS = [Command(f"plan {job}", _ABOUT, partial(_run, job), partial(_add_arguments, job)) for job in JOBS]

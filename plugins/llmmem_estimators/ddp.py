@@ -7,11 +7,13 @@ from pydantic import Field
 from llmmem import (
     Allocation,
     EmptyModel,
+    Estimate,
     Event,
     Free,
     Hardware,
     Layout,
     Registry,
+    Remedy,
     Rewriter,
     SettingsGroup,
     ShardingSettings,
@@ -96,3 +98,19 @@ def llmmem_adjust(model: EmptyModel, timeline: Timeline, hardware: Hardware) -> 
     if (layout.num_gpus if trains else layout.tp) > 1 and not hardware.is_cpu:
         model.assume("NCCL takes 1.45 GiB on each card, outside torch's counters.")
         timeline.events.insert(0, Allocation(NCCL_BYTES, "communication", operator="NCCL", place="outside"))
+
+
+@hookimpl
+def llmmem_remedies(estimate: Estimate) -> list[Remedy]:
+    settings = estimate.settings
+    is_ddp = settings.get("framework") == "torch" and not settings["fsdp"] and settings["zero_stage"] is None
+    remedy = Remedy(
+        "gradients in DDP's buckets",
+        {"gradient_as_bucket_view": True},
+        "nothing",
+        "DDP keeps no second copy of the gradients.",
+        price=0.3,
+        lines={"*": "DistributedDataParallel(model, gradient_as_bucket_view=True)"},
+        leaves={"gradients": 0},
+    )
+    return [remedy] if is_ddp and settings["dp"] * settings["cp"] > 1 else []  # Trainer has no switch for it

@@ -10,11 +10,13 @@ from llmmem import (
     PRECISIONS,
     Allocation,
     EmptyModel,
+    Estimate,
     Hardware,
     InputError,
     Mark,
     Place,
     Registry,
+    Remedy,
     Rewriter,
     SettingsGroup,
     ShardingSettings,
@@ -56,6 +58,7 @@ class _Fsdp(Rewriter):
         self.order = [name for name in self.units if name != ROOT]
         # With mixed precision the shards stay fp32, while the model ran in the dtype that they are gathered to.
         self.widening = 2 if model.resolved.get("master_weights") else 1
+        self.fewest_shards = min(map(self.shards, self.trainable), default=1)
         self.current = ROOT
         self.gathered: dict[str, Allocation] = {}
         self.in_flight: dict[str, Allocation] = {}
@@ -87,7 +90,7 @@ class _Fsdp(Rewriter):
         size = (
             self._shard_of(allocation.bytes, weight)
             if weight
-            else self.widening * allocation.bytes // self.shards(self.trainable[0])
+            else self.widening * allocation.bytes // self.fewest_shards
         )
         if allocation.dtype not in ("bfloat16", "float16"):
             size //= self.widening
@@ -219,3 +222,46 @@ def llmmem_adjust(model: EmptyModel, timeline: Timeline, hardware: Hardware) -> 
             model.assume("FSDP offloads the weights and gradients along with the optimizer, or nothing.")
         model.assume("FSDP wraps each repeated block; the root keeps the rest gathered through the step.")
         _Fsdp(model, timeline, hardware).rewrite()
+
+
+@hookimpl
+def llmmem_remedies(estimate: Estimate) -> list[Remedy]:
+    settings = estimate.settings
+    if settings.get("framework") not in ("trainer", "torch") or settings["zero_stage"] is not None:
+        return []
+    if settings["fsdp"]:
+        offload = Remedy(
+            "FSDP's offload",
+            {"offload": "all"},
+            "time",
+            "The shards wait in host memory, and the optimizer runs on the CPU. Steps can take several times as long.",
+            price=20,
+            lines={
+                "*": "fully_shard(block, offload_policy=CPUOffloadPolicy())",
+                "trainer": 'TrainingArguments(fsdp_config={"cpu_offload": True})',
+                "accelerate": "fsdp_config:\n  fsdp_offload_params: true",
+                "axolotl": "fsdp_config:\n  offload_params: true",
+                "torchtune": "fsdp_cpu_offload: true",
+            },
+            leaves={"weights": 0, "gradients": 0, "optimizer": 0, "temporary": 0},
+        )
+        return [] if settings["offload"] else [offload]
+    share = 1 / (settings["dp"] * settings["cp"])
+    sharding = Remedy(
+        "FSDP2",
+        {"fsdp": 2},
+        "time",
+        "All the model's states are sharded, for half as much traffic again as DDP.",
+        price=4,
+        lines={
+            "*": "for module in [*blocks, model]:\n    torch.distributed.fsdp.fully_shard(module)",
+            "trainer": 'TrainingArguments(fsdp=True, fsdp_config={"version": 2})',
+            "accelerate": "distributed_type: FSDP\nfsdp_config:\n  fsdp_version: 2\n"
+            "  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP\n  fsdp_reshard_after_forward: true",
+            "axolotl": "fsdp_version: 2\nfsdp_config:\n  auto_wrap_policy: TRANSFORMER_BASED_WRAP\n"
+            "  reshard_after_forward: true",
+        },
+        leaves={"weights": share, "gradients": share, "optimizer": share, "communication": 0, "temporary": 0},
+        excludes=("gradient_as_bucket_view",),
+    )
+    return [sharding] if share < 1 and "8bit" not in settings["optimizer"] else []

@@ -11,6 +11,7 @@ from llmmem import (
     InferSettings,
     Layout,
     Registry,
+    Remedy,
     Run,
     Timeline,
     WorkSettings,
@@ -88,3 +89,26 @@ def llmmem_finish(model: EmptyModel, estimate: Estimate) -> None:
             f"The KV cache ends at {format_bytes(total)}{scope}: {batch} x {tokens:,} tokens, "
             f"at up to {format_bytes(per_token)} a token."
         )
+
+
+@hookimpl
+def llmmem_remedies(model: EmptyModel, estimate: Estimate) -> list[Remedy]:
+    if not _is_ours(model):
+        return []
+    batch = estimate.settings["micro_batch_size"]
+    remedies = [
+        Remedy(
+            "a smaller batch, in turns",
+            {"micro_batch_size": size},
+            "time",
+            f"The {batch:,} samples go through {size:,} at a time.",
+            price=3 - size / batch,
+            lines={"*": f"batch_size={size}"},
+            leaves={"activations": size / batch, "kv_cache": size / batch, "temporary": 0, "workspace": 0},
+        )
+        for size in (batch >> halvings for halvings in range(1, batch.bit_length()))
+    ]
+    if any(weight.dtype == "float32" and weight.role == "linear" for weight in model.weights):
+        note, lines = "Weights and arithmetic are rounded to 16 bits.", {"*": "model.to(torch.bfloat16)"}
+        remedies.append(Remedy("bf16", {"precision": "bf16"}, "result", note, 0.5, lines))
+    return remedies

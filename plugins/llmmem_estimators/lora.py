@@ -7,8 +7,10 @@ from pydantic import Field, field_validator
 from llmmem import (
     PRECISIONS,
     EmptyModel,
+    Estimate,
     InputError,
     Registry,
+    Remedy,
     SettingsGroup,
     TrainSettings,
     hookimpl,
@@ -116,3 +118,26 @@ def llmmem_prepare(model: EmptyModel, stage: str) -> None:
             f"{' and '.join(sorted(formats))} weights cannot be trained. Train adapters with --qlora (nf4) or "
             "--lora_rank, or train the model unquantized: no --quantization, or --set quantization_config=null."
         )
+
+
+@hookimpl
+def llmmem_remedies(model: EmptyModel, estimate: Estimate) -> list[Remedy]:
+    settings, rank = estimate.settings, QLORA_RANK
+    if settings.get("framework") not in ("trainer", "torch") or settings["lora_rank"] or not model.language_head:
+        return []
+    remedy = Remedy(
+        "LoRA",
+        {"lora_rank": rank},
+        "result",
+        f"The weights are frozen, and only adapters of rank {rank} train.",
+        price=4,
+        lines={
+            "*": f'model = get_peft_model(model, LoraConfig(r={rank}, target_modules="{ALL_LINEAR}"))',
+            "axolotl": f"adapter: lora\nlora_r: {rank}\nlora_target_linear: true",
+            "llamafactory": f"finetuning_type: lora\nlora_rank: {rank}\nlora_target: all",
+            "torchtune": f"model:\n  lora_rank: {rank}  # in a LoRA recipe",
+        },
+        leaves={"gradients": 0, "optimizer": 0, "communication": 0, "temporary": 0},
+        excludes=("tp", "pp"),
+    )
+    return [remedy]

@@ -9,10 +9,12 @@ from pydantic import Field
 
 from llmmem import (
     EmptyModel,
+    Estimate,
     InferSettings,
     InputError,
     Layout,
     Registry,
+    Remedy,
     SettingsGroup,
     ShardingSettings,
     TrainSettings,
@@ -183,3 +185,44 @@ def _split_experts(model: EmptyModel, ranks: int) -> list[Weight]:
         else weight
         for weight in model.weights
     ]
+
+
+@hookimpl
+def llmmem_remedies(model: EmptyModel, estimate: Estimate) -> list[Remedy]:
+    """Within a machine only: the ranks exchange activations in every layer."""
+    settings, heads = estimate.settings, model.dimensions.get("num_heads", 1)
+    if settings.get("zero_stage") is not None and settings["framework"] in ("trainer", "torch"):
+        return []
+    replicas = settings["num_gpus"] // (settings["tp"] * settings["pp"] * settings.get("cp", 1))
+    factors = (factor for factor in (2, 4, 8, 16) if replicas % factor == 0 and heads % (settings["tp"] * factor) == 0)
+    return [
+        _remedy(settings["tp"] * factor, 1 / factor)
+        for factor in factors
+        if settings["tp"] * factor <= settings["gpus_per_node"]
+    ]
+
+
+def _remedy(ranks: int, share: float) -> Remedy:
+    steps = "$gradient_accumulation_steps"
+    return Remedy(
+        "tensor parallelism",
+        {"tp": ranks},
+        "time",
+        f"Each layer is split over {ranks} GPUs, which exchange activations and need a fast link. There are fewer "
+        "replicas, so fewer samples run at once.",
+        price=6 + ranks / 8,
+        lines={
+            "trainer": f'from_pretrained(..., tp_plan="auto", tp_size={ranks})\n'
+            f"TrainingArguments(parallelism_config=ParallelismConfig(tp_size={ranks}), "
+            f"gradient_accumulation_steps={steps})",
+            "transformers": f'from_pretrained(..., tp_plan="auto", tp_size={ranks})  # under torchrun',
+            "torch": f"parallelize_module(model, mesh, plan)  # on a mesh of {ranks}; step after {steps} batches",
+            "megatron": f"--tensor-model-parallel-size {ranks}",
+            "nanotron": f"parallelism:\n  tp: {ranks}\n  dp: $dp\ntokens:\n  batch_accumulation_per_replica: {steps}",
+            "axolotl": f"tensor_parallel_size: {ranks}\ngradient_accumulation_steps: {steps}",
+            "torchtune": f"tensor_parallel_dim: {ranks}\ngradient_accumulation_steps: {steps}",
+            "vllm": f"--tensor-parallel-size {ranks}",
+        },
+        leaves={"weights": share, "gradients": share, "optimizer": share, "activations": share}
+        | {"communication": share, "temporary": 0, "kv_cache": 0},
+    )

@@ -5,15 +5,18 @@ from pydantic import Field
 from llmmem import (
     PRECISIONS,
     EmptyModel,
+    Estimate,
     Hardware,
     InputError,
     Registry,
+    Remedy,
     SettingsGroup,
     ShardingSettings,
     Timeline,
     TrainSettings,
     hookimpl,
 )
+from llmmem_estimators.frameworks.remedies import remedies
 from llmmem_estimators.frameworks.states import Megatron, Nanotron
 
 _STRATEGIES = {"megatron": Megatron, "nanotron": Nanotron}
@@ -50,3 +53,8 @@ def llmmem_prepare(model: EmptyModel, stage: str) -> None:
 def llmmem_adjust(model: EmptyModel, timeline: Timeline, hardware: Hardware) -> None:
     if strategy := _STRATEGIES.get(model.settings[TrainSettings].framework or ""):
         strategy(model, timeline, hardware).rewrite()
+
+
+@hookimpl
+def llmmem_remedies(estimate: Estimate) -> list[Remedy]:
+    return remedies(estimate) if estimate.settings.get("framework") in _STRATEGIES else []

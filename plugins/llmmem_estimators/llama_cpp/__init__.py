@@ -2,13 +2,14 @@
 
 from weakref import WeakKeyDictionary
 
-from llmmem import EmptyModel, Estimate, Hardware, InferSettings, Registry, Timeline, hookimpl
+from llmmem import EmptyModel, Estimate, Hardware, InferSettings, Registry, Remedy, Timeline, hookimpl
 from llmmem_estimators.llama_cpp.answers import add_answers
 from llmmem_estimators.llama_cpp.from_gguf import from_gguf, is_gguf
 from llmmem_estimators.llama_cpp.from_module import from_module
 from llmmem_estimators.llama_cpp.network import Network
 from llmmem_estimators.llama_cpp.options import Options, resolve
 from llmmem_estimators.llama_cpp.placement import allocations
+from llmmem_estimators.llama_cpp.remedies import remedies
 from llmmem_estimators.llama_cpp.settings import ENGINE, LlamaCppSettings, check_flags, refuse_cpu
 
 __all__ = ["LlamaCppSettings"]
@@ -43,3 +44,8 @@ def llmmem_timeline(model: EmptyModel, job: str, hardware: Hardware) -> Timeline
 def llmmem_finish(model: EmptyModel, estimate: Estimate, hardware: Hardware) -> None:
     if model in _SIZED:
         add_answers(estimate, *_SIZED.pop(model), hardware)
+
+
+@hookimpl
+def llmmem_remedies(estimate: Estimate) -> list[Remedy]:
+    return list(remedies(estimate)) if estimate.settings.get("engine") == ENGINE else []

@@ -1,7 +1,8 @@
 """Layers spread over GPUs: a training pipeline, or `device_map="auto"` for inference."""
 
-from llmmem import EmptyModel, Hardware, InputError, Layout, Registry, Timeline, hookimpl
+from llmmem import EmptyModel, Estimate, Hardware, InputError, Layout, Registry, Remedy, Timeline, hookimpl
 from llmmem_estimators.pipeline.placement import balanced_map, even_stages
+from llmmem_estimators.pipeline.remedies import remedies
 from llmmem_estimators.pipeline.schedule import PipelineSettings, training_stages
 from llmmem_estimators.pipeline.sequential import inference_stages
 
@@ -24,3 +25,8 @@ def llmmem_ranks(model: EmptyModel, timeline: Timeline, hardware: Hardware) -> l
         model.assume('Layers are placed as device_map="auto" places them, but never on the CPU or disk.')
         return inference_stages(timeline, balanced_map(model, layout.num_gpus, hardware.memory_bytes), "GPU")
     return None
+
+
+@hookimpl
+def llmmem_remedies(model: EmptyModel, estimate: Estimate) -> list[Remedy]:
+    return list(remedies(model, estimate))

@@ -1,8 +1,9 @@
 """How quantized weights are stored. No quantization library is imported."""
 
-from llmmem import EmptyModel, Registry, hookimpl
+from llmmem import EmptyModel, Estimate, Registry, Remedy, hookimpl
 from llmmem_estimators.quantization import formats, kernels, live
 from llmmem_estimators.quantization.prepare import quantize
+from llmmem_estimators.quantization.remedies import remedies
 from llmmem_estimators.quantization.settings import QLoraSettings, QuantizationSettings
 
 __all__ = ["QLoraSettings", "QuantizationSettings"]
@@ -23,3 +24,8 @@ def llmmem_prepare(model: EmptyModel, stage: str) -> None:
         if model.has_module:
             kernels.unpack_for_old_cards(model)
             kernels.compute_in_own_dtype(model)
+
+
+@hookimpl
+def llmmem_remedies(model: EmptyModel, estimate: Estimate) -> list[Remedy]:
+    return list(remedies(model, estimate))

@@ -1,7 +1,8 @@
 """The training step: the loop, its loss and its optimizer."""
 
-from llmmem import EmptyModel, Registry, Run, TrainSettings, hookimpl
+from llmmem import EmptyModel, Estimate, Registry, Remedy, Run, TrainSettings, hookimpl
 from llmmem_estimators.training.optimizers import OPTIMIZERS
+from llmmem_estimators.training.remedies import remedies
 from llmmem_estimators.training.settings import LoopSettings
 
 
@@ -29,3 +30,8 @@ def llmmem_step(model: EmptyModel, run: Run) -> bool | None:
 
     Loop(model, run).train()
     return True
+
+
+@hookimpl
+def llmmem_remedies(model: EmptyModel, estimate: Estimate) -> list[Remedy]:
+    return list(remedies(model, estimate)) if estimate.job == "train" else []

@@ -1,8 +1,9 @@
 """`--engine vllm`. vLLM runs its own models and kernels, so its budget is worked out rather than traced."""
 
-from llmmem import EmptyModel, Estimate, Hardware, InferSettings, InputError, Registry, Timeline, hookimpl
+from llmmem import EmptyModel, Estimate, Hardware, InferSettings, InputError, Registry, Remedy, Timeline, hookimpl
 from llmmem_estimators.vllm.answers import add_answers
 from llmmem_estimators.vllm.budget import Budget
+from llmmem_estimators.vllm.remedies import remedies
 from llmmem_estimators.vllm.settings import VERSION, VllmSettings
 
 
@@ -29,3 +30,8 @@ def llmmem_timeline(model: EmptyModel, hardware: Hardware) -> list[Timeline] | N
 def llmmem_finish(model: EmptyModel, estimate: Estimate, hardware: Hardware) -> None:
     if _is_ours(model):
         add_answers(model, estimate, hardware)
+
+
+@hookimpl
+def llmmem_remedies(model: EmptyModel, estimate: Estimate) -> list[Remedy]:
+    return list(remedies(estimate)) if _is_ours(model) else []

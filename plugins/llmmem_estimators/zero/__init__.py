@@ -3,15 +3,18 @@
 from llmmem import (
     PRECISIONS,
     EmptyModel,
+    Estimate,
     Hardware,
     InputError,
     Registry,
+    Remedy,
     ShardingSettings,
     Timeline,
     TrainSettings,
     hookimpl,
 )
 from llmmem_estimators.zero.partitioned import StagesOneAndTwo
+from llmmem_estimators.zero.remedies import remedies
 from llmmem_estimators.zero.settings import ZeroSettings
 from llmmem_estimators.zero.stage3 import StageThree
 from llmmem_estimators.zero.table import llmmem_model_states
@@ -51,3 +54,8 @@ def llmmem_prepare(model: EmptyModel, stage: str) -> None:
 def llmmem_adjust(model: EmptyModel, timeline: Timeline, hardware: Hardware) -> None:
     if (stage := _stage(model)) is not None:
         (StageThree if stage == 3 else StagesOneAndTwo)(model, timeline, hardware).rewrite()
+
+
+@hookimpl
+def llmmem_remedies(estimate: Estimate) -> list[Remedy]:
+    return list(remedies(estimate)) if estimate.job == "train" else []

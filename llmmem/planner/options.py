@@ -1,0 +1,185 @@
+"""Combining the plugins' remedies into the cheapest changes that fit."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from string import Template
+from typing import Any, get_args
+
+from llmmem.errors import InputError
+from llmmem.estimate import Estimate
+from llmmem.layout import Layout
+from llmmem.planner.remedy import Cost, Remedy
+from llmmem.planner.result import Option, Step
+from llmmem.planner.spelling import as_flags
+from llmmem.planner.trials import Changes, Trials
+from llmmem.plugins import plugins
+from llmmem.verdict import SPARE
+
+Mix = tuple[Remedy, ...]
+
+COSTS: tuple[Cost, ...] = get_args(Cost)
+_OPTIONS_OF_A_COST = 3
+_TRACES_FOR_AN_OPTION = 3
+_ESTIMATES_FOR_AN_OPTION = 8
+_MOST_MIXES = 20_000
+_STEPS = "gradient_accumulation_steps"
+
+_EXPANDABLE = Remedy(
+    "expandable segments",
+    {"expandable_segments": True},
+    "nothing",
+    "The allocator wastes less between its blocks.",
+    price=0.5,
+    lines={"*": "export PYTORCH_ALLOC_CONF=expandable_segments:True"},
+    leaves={},
+)
+
+
+class Search:
+    """Each remedy in turn leads an option, helped by the cheapest set of cheaper ones with which it fits."""
+
+    def __init__(self, trials: Trials, start: Changes) -> None:
+        self._trials, self._start = trials, start
+        self.base = trials.estimate(start)
+        offered = self._offered()
+        self.held = sorted({name for remedy in offered for name in self._fixed_in(remedy)})
+        """The fixed settings that ruled a remedy out."""
+        self._remedies = sorted((item for item in offered if not self._fixed_in(item)), key=_order)
+        self._tried: dict[frozenset[Remedy], Estimate] = {frozenset(): self.base}
+        self._refused: list[frozenset[Remedy]] = []
+        self._fitting: list[frozenset[Remedy]] = []
+
+    def _offered(self) -> list[Remedy]:
+        lists = plugins().hook.llmmem_remedies(model=self._trials.prepared(self._start), estimate=self.base)
+        offered = [remedy for remedies in lists for remedy in remedies]
+        offered += [_EXPANDABLE] if self.base.uses_torch_allocator else []
+        return [item for item in offered if not item.changes.items() <= self.base.settings.items()]
+
+    def _fixed_in(self, remedy: Remedy) -> list[str]:
+        fixed = {*self._trials.fixed, *self._start} - {*remedy.restates}
+        return [name for name, value in remedy.changes.items() if name in fixed and self.base.settings[name] != value]
+
+    def options(self, costs: Sequence[Cost] = COSTS) -> Iterator[Option]:
+        """Yield the cheapest first."""
+        if self.base.verdict == "fits":
+            yield self._option(())
+            return
+        shown: list[Remedy] = []
+        for index, lead in enumerate(self._remedies):
+            is_full = Counter(item.cost for item in shown)[lead.cost] >= _OPTIONS_OF_A_COST
+            if lead.cost not in costs or is_full or any(item.name == lead.name for item in shown):
+                continue
+            if mix := self._led_by(lead, self._remedies[:index]):
+                shown.append(lead)
+                self._fitting.append(frozenset(mix))
+                yield self._option(mix)
+
+    def least_bytes(self) -> float:
+        """What the leanest mix might need."""
+        return min(self._guess(mix) for mix in islice(_mixes((), self._remedies[::-1]), _MOST_MIXES))
+
+    def _led_by(self, lead: Remedy, cheaper: list[Remedy]) -> Mix | None:
+        mixes = sorted(islice(_mixes((lead,), cheaper[::-1]), _MOST_MIXES), key=_price)
+        traces, estimates = self._trials.traces.count, 0
+        while mixes := [mix for mix in mixes if self._is_hopeful(mix)]:
+            is_spent = self._trials.traces.count - traces >= _TRACES_FOR_AN_OPTION
+            is_last = is_spent or estimates >= _ESTIMATES_FOR_AN_OPTION
+            # When the cheap mixes keep falling short, the leanest settles whether any would do.
+            mix = min(reversed(mixes), key=self._guess) if is_last else mixes[0]
+            estimate = self._trials.attempt(self._changes(mix))
+            if estimate is None:
+                self._refused.append(frozenset(mix))
+                continue
+            self._tried[frozenset(mix)] = estimate
+            if estimate.verdict == "fits":
+                return mix
+            if is_last:
+                break
+            estimates += 1
+        return None
+
+    def _is_hopeful(self, mix: Mix) -> bool:
+        members = frozenset(mix)
+        if members in self._tried or any(known <= members for known in (*self._fitting, *self._refused)):
+            return False
+        return self._guess(mix) <= (1 - SPARE) * (self.base.gpu_memory_bytes or 0)
+
+    def _guess(self, mix: Mix) -> float:
+        members = frozenset(mix)
+        return max(_at_best(estimate, members - part) for part, estimate in self._tried.items() if part <= members)
+
+    def _changes(self, mix: Mix) -> dict[str, Any]:
+        changes = {**self._start, **{name: value for item in reversed(mix) for name, value in item.changes.items()}}
+        return changes | self._same_samples(changes)
+
+    def _same_samples(self, changes: Changes) -> dict[str, int]:
+        """Fewer replicas must each accumulate more, or the optimizer would see a smaller batch."""
+        if self._trials.kind != "train" or _STEPS in self._trials.fixed:
+            return {}
+        try:
+            times = self.base.settings["dp"] // Layout.of(self._trials.job(changes).settings).dp
+        except InputError:  # the estimate will be refused as well
+            return {}
+        return {_STEPS: changes.get(_STEPS, self.base.settings[_STEPS]) * times} if times > 1 else {}
+
+    def _option(self, mix: Mix) -> Option:
+        estimate, changes = self._tried[frozenset(mix)], self._changes(mix)
+        dialects = [*self._trials.formats, estimate.settings.get("framework") or estimate.settings.get("engine"), "*"]
+        cost = mix[0].cost if mix else "nothing"
+        return Option(
+            name=" + ".join(remedy.name for remedy in mix) or "no other change",
+            cost=cost,
+            changes_result=cost == "result",
+            changes=changes,
+            flags=as_flags(changes),
+            command=self._trials.command(changes),
+            steps=[Step(item.name, item.cost, item.note, _lines(item, dialects, estimate)) for item in mix],
+            verdict=estimate.verdict,
+            device_bytes=estimate.device_bytes,
+            headroom_bytes=estimate.headroom_bytes,
+            host_bytes=estimate.host_bytes,
+            gpu=estimate.gpu,
+            num_gpus=estimate.settings["num_gpus"],
+        )
+
+
+def _order(remedy: Remedy) -> tuple[int, float]:
+    return COSTS.index(remedy.cost), remedy.price
+
+
+def _price(mix: Mix) -> list[float]:
+    return [sum(remedy.price for remedy in mix if remedy.cost == cost) for cost in reversed(COSTS)]
+
+
+def _mixes(chosen: Mix, rest: Sequence[Remedy]) -> Iterator[Mix]:
+    """Yield `chosen` with each set of the rest that can go together, the smaller sets first."""
+    level = [(chosen, [item for item in rest if not any(item.clashes(other) for other in chosen)])]
+    while level:
+        yield from (mix for mix, _ in level)
+        level = [
+            ((*mix, item), [later for later in free[index + 1 :] if not later.clashes(item)])
+            for mix, free in level
+            for index, item in enumerate(free)
+        ]
+
+
+def _at_best(estimate: Estimate, remedies: frozenset[Remedy]) -> float:
+    """The least that the card could hold with these added: at today's peak, or when backward begins."""
+    if any(remedy.leaves is None for remedy in remedies):
+        return 0
+    leaves: list[Any] = [remedy.leaves for remedy in remedies]
+    peak = estimate.breakdown
+    backward = {name: peak[name] for name in ("weights", "optimizer")} | {"activations": sum(estimate.layers.values())}
+    tensors = max(
+        sum(size * math.prod(shares.get(name, 1) for shares in leaves) for name, size in moment.items() if size)
+        for moment in (peak, backward)
+    )
+    outside = estimate.device_bytes - estimate.peak_reserved_bytes
+    return float(outside + tensors - sum(remedy.frees for remedy in remedies))
+
+
+def _lines(remedy: Remedy, dialects: Sequence[str | None], estimate: Estimate) -> list[str]:
+    text = next((remedy.lines[name] for name in dialects if name in remedy.lines), "")
+    return Template(text).safe_substitute(estimate.settings).splitlines()

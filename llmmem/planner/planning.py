@@ -1,0 +1,117 @@
+"""`llmmem plan`: the most that fits, or the least change that makes a job fit."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from llmmem.errors import InputError, suggest
+from llmmem.estimate import Estimate
+from llmmem.planner.limits import Limit, fewest_gpus, largest
+from llmmem.planner.options import Search
+from llmmem.planner.result import Plan, Point
+from llmmem.planner.spelling import as_flags
+from llmmem.planner.trials import Changes, Progress, Trials
+from llmmem.planner.upgrades import fewest_cards, on_hardware, smallest_card
+from llmmem.settings import CardSettings
+
+if TYPE_CHECKING:
+    from torch import nn
+
+OBJECTIVES = {"maximize": ("micro_batch_size", "sequence_length"), "minimize": ("num_gpus",)}
+
+
+def plan(
+    model: "str | os.PathLike[str] | nn.Module | None" = None,
+    job: str = "train",
+    maximize: str | None = None,
+    minimize: str | None = None,
+    **settings: Any,
+) -> Plan:
+    """Find the last `micro_batch_size`, `sequence_length` or `num_gpus` that fits, or else the ways to fit.
+
+    `job` is `train` or `infer`, and `settings` are that command's flags, which stay fixed. Bad input raises
+    `InputError`.
+    """
+    return make_plan(job, model, settings, maximize, minimize)
+
+
+def make_plan(
+    job: str,
+    model: Any,
+    values: dict[str, Any],
+    maximize: str | None = None,
+    minimize: str | None = None,
+    progress: Progress | None = None,
+) -> Plan:
+    if job not in ("train", "infer"):
+        raise InputError(f"There is no job called {job}. It accepts train or infer.")
+    objective = _objective(maximize, minimize)
+    trials = Trials(job, model, values, progress)
+    card = trials.job({}).settings[CardSettings]
+    if not card.gpu_memory and (card.gpu or "cpu").lower() == "cpu":
+        raise InputError("A plan needs a card to fit on: give --gpu or --gpu_memory.")
+    if objective is None:
+        result = _describing(trials.estimate({}))
+        _add_options(result, trials, {})
+    else:
+        result = _at_limit(trials, fewest_gpus(trials) if minimize else largest(trials, objective))
+    result.model = trials.name_of(result)
+    result.estimates, result.traces = len(trials.estimates), trials.traces.count
+    return result
+
+
+def _objective(maximize: str | None, minimize: str | None) -> str | None:
+    if maximize and minimize:
+        raise InputError("--maximize and --minimize are two questions. Give one.")
+    flag, given = ("maximize", maximize) if maximize else ("minimize", minimize)
+    if not given:
+        return None
+    name = str(given).replace("-", "_")
+    name = "micro_batch_size" if name == "batch_size" else name
+    if name not in OBJECTIVES[flag]:
+        accepted = " or ".join(OBJECTIVES[flag])
+        raise InputError(f"--{flag} {given} is not known.{suggest(name, OBJECTIVES[flag])} It accepts {accepted}.")
+    return name
+
+
+def _describing(estimate: Estimate) -> Plan:
+    keys = ("model", "library", "settings", "assumptions", "job", "gpu", "gpu_memory_bytes", "verdict")
+    result = Plan(**{key: getattr(estimate, key) for key in (*keys, "device_bytes", "headroom_bytes")})
+    if failure := estimate.failure:
+        where = failure.module or "the top module"
+        result.findings.append(f"The step stopped in {where} ({failure.error}), so nothing can be shown to fit.")
+    return result
+
+
+def _at_limit(trials: Trials, limit: Limit) -> Plan:
+    """When no value fits, go on to the ways to fit: at the least batch, or else at what was given."""
+    start = {limit.name: 1} if limit.name == "micro_batch_size" and 1 in limit.found else {}
+    start = start if trials.estimate({}).settings[limit.name] != 1 else {}
+    result = _describing(limit.found[limit.best] if limit.best else trials.estimate(start))
+    points = {
+        value: Point(value, found.verdict, found.device_bytes, found.headroom_bytes)
+        for value, found in sorted(limit.found.items())
+    }
+    result.objective, result.best, result.tried = limit.name, limit.best, list(points.values())
+    if limit.best:
+        result.beyond, result.command = points.get(limit.beyond or 0), trials.command({limit.name: limit.best})
+        result.findings += [limit.wall] if limit.wall else []
+    else:
+        _add_options(result, trials, start, wants_gpus=limit.name == "num_gpus")
+    return result
+
+
+def _add_options(result: Plan, trials: Trials, start: Changes, wants_gpus: bool = False) -> None:
+    if result.verdict == "fits" or trials.estimate(start).failure:
+        return
+    search = Search(trials, start)
+    result.options = list(search.options())
+    if search.held:
+        flags = ", ".join(as_flags({name: {**trials.fixed, **start}[name]}) for name in search.held)
+        result.findings.append(f"These stay as given, which rules some remedies out: {flags}.")
+    if result.options and not (wants_gpus and result.options[0].changes_result):
+        return
+    card = None if wants_gpus else smallest_card(trials, start, search)
+    cards = fewest_cards(trials, start, result.settings["num_gpus"])
+    result.hardware = [on_hardware(option) for option in (card, cards) if option]
+    if not result.hardware and not result.options:
+        result.findings.append("No known card, and no number of this one, was found to fit. Try less work a sample.")

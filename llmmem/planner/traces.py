@@ -1,0 +1,81 @@
+"""One trace for all the candidates that differ only in how its timeline is rewritten, or in the card's size."""
+
+from collections import deque
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+from llmmem import engine
+from llmmem.hardware import Hardware
+from llmmem.layers import Failure
+from llmmem.model import EmptyModel
+from llmmem.plugins import plugins
+from llmmem.timeline import Allocation, Event, Free
+
+_KEPT = 8
+# These reach a step only through the weights' records and the autocast dtype, which are compared apart.
+_AFTER_THE_STEP = {
+    *("num_gpus", "gpus_per_node", "dp", "pp", "zero_stage", "fsdp", "offload"),
+    *("gpu", "gpu_memory", "misc_mem_gib", "expandable_segments"),
+    *("master_weights", "gradient_as_bucket_view"),
+}
+
+
+@dataclass
+class _Trace:
+    key: object
+    events: list[Event]
+    failure: Failure | None
+    resolved: dict[str, Any]
+    assumptions: list[str]
+
+
+class SharedTraces:
+    """Stands in for `engine.trace`, over the estimates of one model."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._kept: deque[_Trace] = deque(maxlen=_KEPT)
+        # Another party's plugin could read any setting while it changes or runs the model.
+        others = (item for item in plugins().installed if item.distribution != "llmmem")
+        self._may_share = not any({"llmmem_prepare", "llmmem_step"} & {*item.hooks} for item in others)
+
+    def __call__(self, job: str, model: EmptyModel, hardware: Hardware) -> tuple[list[Event], Failure | None]:
+        key = self._key(model, hardware)
+        found = next((item for item in self._kept if item.key == key), None)
+        if found is None:
+            found = self._trace(key, job, model, hardware)
+        else:
+            self._kept.remove(found)
+        self._kept.append(found)
+        model.resolved |= found.resolved
+        for sentence in found.assumptions:
+            model.assume(sentence)
+        return _copied(found.events), found.failure
+
+    def _trace(self, key: object, job: str, model: EmptyModel, hardware: Hardware) -> _Trace:
+        self.count += 1
+        before, said = dict(model.resolved), len(model.assumptions)
+        events, failure = engine.trace(job, model, hardware)
+        resolved = {name: value for name, value in model.resolved.items() if (name, value) not in before.items()}
+        return _Trace(key, events, failure, resolved, model.assumptions[said:])
+
+    def _key(self, model: EmptyModel, hardware: Hardware) -> object:
+        given = model.settings.to_dict()
+        if not self._may_share:
+            return given
+        steps = [
+            {name: value for name, value in values.items() if name not in _AFTER_THE_STEP}
+            for values in (given, given | model.resolved)
+        ]
+        kernels = hardware.is_cpu, hardware.gpu and (hardware.gpu.vendor, hardware.gpu.capability)
+        return steps, kernels, list(model.weights)
+
+
+def _copied(events: list[Event]) -> list[Event]:
+    """A plugin may change an allocation in place."""
+    twins = {event: copy(event) for event in events if isinstance(event, Allocation)}
+    return [
+        twins[event] if isinstance(event, Allocation) else Free(twins[event[0]]) if isinstance(event, Free) else event
+        for event in events
+    ]

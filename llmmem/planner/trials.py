@@ -1,0 +1,92 @@
+"""Full estimates of one job, each with some settings changed."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from llmmem.configs.files import read_file
+from llmmem.engine import estimate
+from llmmem.errors import InputError
+from llmmem.estimate import Estimate
+from llmmem.job import Job, make_job, naming_files
+from llmmem.loading import load, prepare
+from llmmem.model import EmptyModel
+from llmmem.planner.spelling import as_flags, command_line, main_names
+from llmmem.planner.traces import SharedTraces
+from llmmem.result import Result
+from llmmem.settings import ModelSettings
+from llmmem.sources import open_source
+
+Changes = Mapping[str, Any]
+Progress = Callable[[str], None]
+
+
+class Trials:
+    def __init__(self, kind: str, model: Any, values: Mapping[str, Any], progress: Progress | None = None) -> None:
+        self.kind, self._model, self._progress = kind, model, progress
+        names = main_names(kind)
+        given = {key: value for key, value in values.items() if value is not None}
+        self._files = given.pop("config", [])
+        self._config = _read_once(kind, self._files)
+        # A setting that is given under two names keeps both, to be refused.
+        self.fixed = {key if names.get(key) in given else names.get(key, key): value for key, value in given.items()}
+        """The flags. What a config file says is only where the job starts from."""
+        self._piped = _saved_from_stdin() if isinstance(model, str) and model == "-" else None
+        self.traces = SharedTraces()
+        self.estimates: dict[str, Estimate] = {}
+
+    @property
+    def formats(self) -> list[str]:
+        """The config files' formats, the strongest first."""
+        return [reading.format for reading in reversed(self._config)]
+
+    def job(self, changes: Changes) -> Job:
+        model = self._piped.name if self._piped else self._model
+        return make_job(self.kind, model, {**self.fixed, **changes, "config": self._config})
+
+    def name_of(self, result: Result) -> str:
+        return "standard input" if self._piped else result.model
+
+    def command(self, changes: Changes) -> str:
+        return command_line(self.kind, self._model, {"config": self._files, **self.fixed, **changes})
+
+    def estimate(self, changes: Changes) -> Estimate:
+        key = repr(sorted(changes.items()))
+        if key not in self.estimates:
+            if self._progress:
+                self._progress(f"Estimate {len(self.estimates) + 1}: {as_flags(changes) or 'as given'}")
+            job = self.job(changes)
+            with naming_files(job.merged):
+                self.estimates[key] = estimate(job, self.traces)
+        return self.estimates[key]
+
+    def attempt(self, changes: Changes) -> Estimate | None:
+        """None if the model, the card or another setting rules these changes out."""
+        try:
+            return self.estimate(changes)
+        except InputError:
+            return None
+
+    def prepared(self, changes: Changes) -> EmptyModel:
+        job = self.job(changes)
+        model = load(job.model, job.settings)
+        prepare(model)
+        return model
+
+
+def _read_once(kind: str, config: Any) -> list[Any]:
+    """A config may be a pipe."""
+    items = config if isinstance(config, list | tuple) else [config]
+    read = (read_file(item, kind) if isinstance(item, str | os.PathLike) else [item] for item in items)
+    return [reading for readings in read for reading in readings]
+
+
+def _saved_from_stdin() -> tempfile.TemporaryDirectory[str]:
+    """Standard input can be read only once."""
+    config = open_source("-", ModelSettings()).config()
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "config.json").write_text(json.dumps(config))
+    return folder

@@ -1,0 +1,80 @@
+"""The answer of `llmmem plan`."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+
+from llmmem.planner.result import Option, Plan
+from llmmem.report.terminal import assumptions, facts, plain, table
+from llmmem.units import format_bytes
+
+VERDICTS = {"fits": "fits", "tight": "is tight", "oom": "is out of memory", "unknown": "is unknown", None: ""}
+_COSTS = {"nothing": "nothing", "time": "time", "result": "CHANGES THE RESULT"}
+
+
+def plan_report(plan: Plan) -> list[RenderableType]:
+    card = f"{plan.settings['num_gpus']:,} x {plan.gpu or format_bytes(plan.gpu_memory_bytes or 0)}"
+    report: list[RenderableType] = [plain(plan.model, "bold") + plain(f" ({plan.library}): {plan.job} on {card}"), ""]
+    report += [*_answer(plan), *map(plain, plan.findings)]
+    if plan.options:
+        report += ["", *_options("Ways to fit, the cheapest first", plan.options, 1)]
+    if plan.hardware:
+        title = "The smallest hardware that would do" if plan.options else "Nothing fits here. The smallest that would"
+        report += ["", *_options(title, plan.hardware, len(plan.options) + 1)]
+    return [*report, *_steps([*plan.options, *plan.hardware]), *assumptions(plan.assumptions)]
+
+
+def _need(device: int, headroom: int | None) -> str:
+    room = headroom or 0
+    return f"{format_bytes(device)}, {format_bytes(abs(room))} {'to spare' if room >= 0 else 'over'}"
+
+
+def _answer(plan: Plan) -> Iterator[RenderableType]:
+    need = _need(plan.device_bytes, plan.headroom_bytes)
+    if plan.best:
+        extreme = "smallest" if plan.objective == "num_gpus" else "largest"
+        yield plain(f"The {extreme} --{plan.objective} that fits is {plan.best:,}: {need}", "bold green")
+        if beyond := plan.beyond:
+            yield plain(
+                f"{beyond.value:,} {VERDICTS[beyond.verdict]}: {_need(beyond.device_bytes, beyond.headroom_bytes)}"
+            )
+        yield plain(f"For the details: {plan.command}", "dim")
+        return
+    if plan.objective:
+        yield plain(f"No --{plan.objective} fits with the other settings as they are.", "bold red")
+    style = "bold green" if plan.verdict == "fits" else "" if plan.objective else "bold red"
+    where = f"At {plan.settings[plan.objective]:,}" if plan.objective and plan.settings[plan.objective] else "As given"
+    yield plain(f"{where}, the job {VERDICTS[plan.verdict]}: {need}", style)
+    if plan.verdict == "fits":
+        yield plain("Nothing needs to change. --maximize micro_batch_size says how much more would fit.")
+
+
+def _options(title: str, options: Sequence[Option], first: int) -> Iterator[RenderableType]:
+    on_host = any(option.host_bytes for option in options)
+    rows = (
+        [
+            str(number),
+            option.name,
+            _COSTS[option.cost],
+            format_bytes(option.device_bytes),
+            format_bytes(option.headroom_bytes or 0),
+            *([format_bytes(option.host_bytes) if option.host_bytes else ""] if on_host else []),
+        ]
+        for number, option in enumerate(options, first)
+    )
+    yield plain(title, "bold")
+    yield table(["", "Change", "Costs"], ["On the card", "To spare", *(["On the host"] if on_host else [])], rows)
+    yield ""
+    yield facts((str(number), option.flags) for number, option in enumerate(options, first))
+
+
+def _steps(options: Sequence[Option]) -> Iterator[RenderableType]:
+    """A step that several options share is told once."""
+    users: dict[tuple[str, ...], list[str]] = {}
+    for number, option in enumerate(options, 1):
+        for step in option.steps:
+            users.setdefault((step.name, step.note, *step.lines), []).append(str(number))
+    for (name, note, *lines), numbers in users.items():
+        yield ""
+        yield plain(name, "bold") + plain(f" (in {', '.join(numbers)}). {note}")
+        yield from (plain(f"    {line}", "cyan") for line in lines)

@@ -1,0 +1,50 @@
+"""vLLM's own flags that make room in the pool or beside it."""
+
+from collections.abc import Iterator
+
+from llmmem import Estimate, Remedy
+
+_HIGHER_SHARE = 0.94  # more leaves too little for the CUDA graphs and the context
+_FEWEST_SEQUENCES = 16
+
+
+def remedies(estimate: Estimate) -> Iterator[Remedy]:
+    settings = estimate.settings
+    if settings["gpu_memory_utilization"] < _HIGHER_SHARE:
+        yield Remedy(
+            "a larger share of the card",
+            {"gpu_memory_utilization": _HIGHER_SHARE},
+            "nothing",
+            "Less is left for other programs.",
+            lines={"vllm": f"--gpu-memory-utilization {_HIGHER_SHARE}"},
+            leaves={"kv_cache": 0},
+        )
+    if (requests := max(settings["micro_batch_size"], _FEWEST_SEQUENCES)) < settings["max_num_seqs"]:
+        yield Remedy(
+            "fewer requests a step",
+            {"max_num_seqs": requests},
+            "nothing",
+            f"The profile run samples for {requests:,} requests, and any more wait their turn.",
+            price=2,
+            lines={"vllm": f"--max-num-seqs {requests}"},
+            leaves={"kv_cache": 0, "activations": 0},
+        )
+    yield Remedy(
+        "no CUDA graphs",
+        {"enforce_eager": True},
+        "time",
+        "Decoding is slower, most of all for small batches.",
+        price=12,
+        lines={"vllm": "--enforce-eager"},
+        leaves={"kv_cache": 0},
+        frees=estimate.device_bytes - estimate.peak_reserved_bytes,
+    )
+    if "8" not in (settings["kv_dtype"] or ""):
+        yield Remedy(
+            "fp8 KV cache",
+            {"kv_dtype": "fp8"},
+            "result",
+            "Keys and values are rounded to 8 bits.",
+            lines={"vllm": "--kv-cache-dtype fp8"},
+            leaves={"kv_cache": 0},
+        )
