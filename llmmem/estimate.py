@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from llmmem.layers import Failure, folded_name
 from llmmem.result import Result
+from llmmem.series import Sample
 from llmmem.timeline import Allocation, Category, Event, Free, Mark, Timeline
 from llmmem.verdict import Fit, Verdict
 
@@ -48,6 +49,8 @@ class Usage:
 @dataclass(kw_only=True, repr=False)
 class Rank(Usage):
     name: str
+    series = tuple[Sample, ...]()
+    """Memory through the step, for plots. With no annotation it is no field, and so stays out of `--json`."""
 
 
 @dataclass(kw_only=True, repr=False)
@@ -97,7 +100,7 @@ def rank_of(timeline: Timeline, fit: Fit) -> Rank:
     breakdown = dict.fromkeys(get_args(Category), 0)
     for allocation, size in peak.at_peak.items():
         breakdown[allocation.category] += size
-    return Rank(
+    rank = Rank(
         name=timeline.name,
         peak_allocated_bytes=peak.allocated,
         peak_requested_bytes=peak.requested,
@@ -112,6 +115,8 @@ def rank_of(timeline: Timeline, fit: Fit) -> Rank:
         largest_tensors=_largest(peak.at_peak),
         verdict=fit.verdict,
     )
+    rank.series = tuple(peak.series)
+    return rank
 
 
 def _resident_weights(timeline: Timeline) -> int:

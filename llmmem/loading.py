@@ -9,6 +9,7 @@ from llmmem.plugins import plugins
 from llmmem.registry import look_up
 from llmmem.settings import ModelSettings, Settings
 from llmmem.sources import Source, open_source
+from llmmem.sources.visitor import screen_settings, visitor
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,6 +24,8 @@ def load(
     headers_will_do: bool = False,
 ) -> EmptyModel:
     """With `headers_will_do`, a model whose code is not trusted is read from its checkpoint instead."""
+    if visitor():
+        screen_settings(settings.to_dict())
     if model is None:
         empty = _from_settings(settings)
         build(empty, device)
@@ -56,7 +59,7 @@ def _resolve(source: Source, settings: Settings, headers_will_do: bool) -> Empty
 
 
 def _loaders(settings: Settings) -> list[Loader]:
-    loaders = plugins().registry.loaders
+    loaders = [loader for loader in plugins().registry.loaders if not (visitor() and loader.name == "python")]
     chosen = settings[ModelSettings].library_name
     return [look_up({loader.name: loader for loader in loaders}, chosen, "--library_name")] if chosen else loaders
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from llmmem.series import Sample, Sampler
 from llmmem.timeline import Allocation, Event, Free, Mark
 from llmmem.trace.allocator import Block, CachingAllocator
 
@@ -25,11 +26,12 @@ class Replay:
     phase_peaks: dict[str, int] = field(default_factory=dict)
     elsewhere: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     """The peak of each place other than the allocator."""
+    series: list[Sample] = field(default_factory=list)
 
 
 def replay(events: Sequence[Event], allocator: CachingAllocator | None) -> Replay:
     """With no allocator, as on the CPU, every tensor takes just its own bytes."""
-    player = _Player(allocator)
+    player = _Player(allocator, Sampler(events))
     player.play(events)
     if allocator:
         # The cache can go on growing for a few steps after the tensors have settled.
@@ -60,8 +62,9 @@ def _carried_over(step: Sequence[Event]) -> list[tuple[Allocation, Allocation]] 
 
 
 class _Player:
-    def __init__(self, allocator: CachingAllocator | None) -> None:
+    def __init__(self, allocator: CachingAllocator | None, sampler: Sampler) -> None:
         self._allocator = allocator
+        self._sampler = sampler
         self._result = Replay()
         self._live: dict[Allocation, tuple[int, Block | None]] = {}
         self._totals: dict[str, int] = defaultdict(int)
@@ -76,7 +79,10 @@ class _Player:
                 self._allocate(event)
             elif isinstance(event, Free):
                 self._free(event.allocation)
+            elif event.kind == "step":
+                self._sampler.next_step()
             elif event.kind == "phase":
+                self._sampler.next_phase()
                 self._phase = event.name
                 self._note_phase_peak()
 
@@ -84,6 +90,8 @@ class _Player:
         for inherited, left in pairs:
             self._live[inherited] = self._live.pop(left)
             self._since_peak += [(left, self._live[inherited][0]), (inherited, None)]
+            if left.place == "allocator":
+                self._sampler.carry(inherited, left, self._live[inherited][0])
 
     def _allocate(self, allocation: Allocation) -> None:
         result, place = self._result, allocation.place
@@ -97,6 +105,8 @@ class _Player:
         if place != "allocator":
             result.elsewhere[place] = max(result.elsewhere[place], self._totals[place])
             return
+        reserved = self._allocator.reserved if self._allocator else self._totals[place]
+        self._sampler.allocate(allocation, size, self._totals[place], reserved, self._phase)
         self._requested += allocation.bytes
         result.requested = max(result.requested, self._requested)
         self._note_phase_peak()
@@ -113,6 +123,8 @@ class _Player:
         self._totals[allocation.place] -= size
         self._requested -= allocation.bytes if allocation.place == "allocator" else 0
         self._since_peak.append((allocation, size))
+        if allocation.place == "allocator":
+            self._sampler.free(allocation, size)
         if block and self._allocator:
             self._allocator.free(block)
 
@@ -125,6 +137,7 @@ class _Player:
             else:
                 alive[allocation] = size
         result.at_peak = {allocation: size for allocation, size in alive.items() if allocation.place == "allocator"}
+        result.series = self._sampler.fullest_step()
         result.reserved = self._allocator.peak_reserved if self._allocator else result.allocated
         if self._allocator:
             result.failed, result.retries = self._allocator.failed, self._allocator.retries

@@ -5,6 +5,7 @@ from typing import Any
 
 from llmmem.errors import InputError
 from llmmem.sources.text import parse_json
+from llmmem.sources.visitor import screen_config
 from llmmem.units import format_bytes
 
 MAX_JSON_BYTES = 64 * 1024**2  # the index of a trillion-parameter checkpoint is about 13 MB
@@ -61,6 +62,7 @@ class Source(ABC):
         config = self.read_json(self.file or "config.json")
         if config is None and self.file:
             raise InputError(f"{self.location} has no file {self.file}. Check the name, or give the model alone.")
+        screen_config(config, f"The config of {self.text}")
         return config
 
     def describe(self, name: str) -> str:

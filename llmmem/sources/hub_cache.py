@@ -6,6 +6,8 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from llmmem.sources.visitor import visitor
+
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _ETAG = re.compile(r"[0-9A-Za-z_-]{1,128}")
 
@@ -43,7 +45,7 @@ class HubCache:
         return sorted(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if os.path.isfile(path))
 
     def store(self, name: str, data: bytes, commit: str, etag: str) -> None:
-        if not (_COMMIT.fullmatch(commit) and _ETAG.fullmatch(etag)):
+        if visitor() or not (_COMMIT.fullmatch(commit) and _ETAG.fullmatch(etag)):
             return
         with suppress(OSError):
             pointer = self._folder / "snapshots" / commit / name
@@ -52,7 +54,7 @@ class HubCache:
             self._store_revision(commit)
 
     def store_absence(self, name: str, commit: str) -> None:
-        if _COMMIT.fullmatch(commit):
+        if _COMMIT.fullmatch(commit) and not visitor():
             with suppress(OSError):
                 _write(self._folder / ".no_exist" / commit / name, b"")
                 # Without its snapshot folder, a ref makes `hf cache` report the repository as corrupt.
@@ -60,6 +62,8 @@ class HubCache:
                 self._store_revision(commit)
 
     def _commit(self) -> str | None:
+        if (guest := visitor()) and not guest.reads_cache:
+            return None
         if self.is_pinned:
             return self._revision
         with suppress(OSError, ValueError):

@@ -4,6 +4,7 @@ from llmmem.errors import InputError, NotFoundError
 from llmmem.sources import hub_http
 from llmmem.sources.base import Source
 from llmmem.sources.hub_http import HubFailure
+from llmmem.sources.visitor import visitor
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 _MESSAGES = {
@@ -27,6 +28,14 @@ _MESSAGES = {
     "garbled": "{host} does not answer as the Hub does for {id}: {detail}. "
     "Check HF_ENDPOINT and any proxy, or give a local folder.",
 }
+_NO_HUB = "The server cannot read {id} from the Hub now. Try again later, or paste the model's config.json."
+# A visitor cannot change the server's environment, and is not told about it.
+_FOR_VISITORS = dict.fromkeys(["offline", "unreachable", "stalled", "garbled", "server", "quota"], _NO_HUB) | {
+    "forbidden": "{text} was not found. Check the spelling. If it is private, {access}.",
+    "token": "The Hub token is not valid. Correct it under Hub token, or leave it out.",
+    "gated": "{id} is gated. Ask for access on its page, then {access}; or paste its config.json.",
+    "revision": "{id} has no revision {revision}. Give a branch, tag or commit shown on its page.",
+}
 _NO_ANSWER = ("offline", "unreachable", "stalled", "rate", "server", "garbled")
 
 
@@ -34,7 +43,8 @@ def explain(failure: HubFailure, source: Source, near: str) -> InputError:
     scheme, separator, address = hub_http.endpoint().rpartition("://")
     host = scheme + separator + address.rpartition("@")[2]  # a mirror's address can hold a password
     has_token = failure.kind in ("missing", "forbidden", "gated", "rate") and hub_http.token()
-    message = _MESSAGES[failure.kind].format(
+    log_in = "type your own token under Hub token" if visitor() else _LOG_IN
+    message = (_MESSAGES | _FOR_VISITORS if visitor() else _MESSAGES)[failure.kind].format(
         text=source.text,
         id=source.location,
         revision=source.revision or "main",
@@ -42,8 +52,8 @@ def explain(failure: HubFailure, source: Source, near: str) -> InputError:
         page=f"{host}/{source.location}",
         detail=failure.detail,
         near=near,
-        access="check that your token's account and permissions allow reading it" if has_token else _LOG_IN,
-        higher_limit="" if has_token else f", or {_LOG_IN} for a higher limit",
+        access="check that your token's account and permissions allow reading it" if has_token else log_in,
+        higher_limit="" if has_token else f", or {log_in} for a higher limit",
     )
     if failure.kind in ("missing", "forbidden"):
         return NotFoundError(message)

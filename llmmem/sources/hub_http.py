@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Literal
 
 from llmmem.errors import InputError, one_line
+from llmmem.sources.visitor import asking_hub, visitor
 
 if TYPE_CHECKING:
     import httpx2
@@ -113,7 +114,8 @@ def token() -> str | None:
     from huggingface_hub import constants, errors, get_token
 
     try:
-        value = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
+        guest = visitor()
+        value = guest.token if guest else None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
     except (OSError, UnicodeError, errors.OIDCError) as error:
         raise InputError(f"The Hub token cannot be read ({type(error).__name__}). Run `hf auth login`.") from None
     if value and not (value.isascii() and value.isprintable()):
@@ -134,7 +136,8 @@ def get(url: str, headers: dict[str, str] | None = None, seconds: float | None =
     if secret := token():
         headers["Authorization"] = f"Bearer {secret}"
     try:
-        response, file_headers = _follow(url, headers, seconds)
+        with asking_hub():
+            response, file_headers = _follow(url, headers, seconds)
         with closing(response):
             yield Reply(response, file_headers, seconds)
     except httpx2.TimeoutException:

@@ -64,6 +64,25 @@ class LocalSource(Source):
         return range_of_file(self._folder / name, start, length, self.describe(name))
 
 
+class PastedSource(Source):
+    """A config that a visitor pasted, which has no folder."""
+
+    is_local = True
+
+    def __init__(self, name: str, text: str) -> None:
+        super().__init__(name)
+        self.file, self._data = name, text.encode(errors="replace")
+
+    def files(self) -> list[str]:
+        return [self.text]
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        return self._data if name == self.file else None
+
+    def read_range(self, name: str, start: int, length: int) -> tuple[bytes, int]:
+        raise InputError("Only a config can be pasted. Give the checkpoint's Hub id.")
+
+
 class StdinSource(Source):
     is_local = True
 

@@ -9,7 +9,8 @@ from llmmem.errors import InputError, suggest
 from llmmem.settings import ModelSettings
 from llmmem.sources.base import Source
 from llmmem.sources.hub import HubSource
-from llmmem.sources.local import LocalSource, StdinSource
+from llmmem.sources.local import LocalSource, PastedSource, StdinSource
+from llmmem.sources.visitor import PASTED_MODEL, Visitor, visitor
 
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _FILE_ENDINGS = (".json", ".safetensors", ".gguf")
@@ -23,6 +24,8 @@ _PAGE = re.compile(
 def open_source(text: str, settings: ModelSettings) -> Source:
     """Nothing is read yet, and the network is not touched."""
     text = text.strip()
+    if guest := visitor():
+        return _for_visitor(text, settings, guest)
     if text == "-":
         return StdinSource()
     if not text:
@@ -46,6 +49,21 @@ def open_source(text: str, settings: ModelSettings) -> Source:
     return HubSource(
         text, "/".join([owner, *rest[:1]]), settings, file=rest[1] if is_hub_file else None, is_name=not rest
     )
+
+
+def _for_visitor(text: str, settings: ModelSettings, guest: Visitor) -> Source:
+    """The disk is never looked at, so the answer is the same whether or not a path exists."""
+    if text == PASTED_MODEL and guest.model_config:
+        return PastedSource(text, guest.model_config)
+    if text.startswith(("http://", "https://", *(f"{host}/" for host in _HUB_HOSTS))):
+        return _hub_page(text, settings)
+    found = re.fullmatch(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/([^:\0]+)|/)?", text)
+    if not found or bool(found[2]) != text.lower().endswith(_FILE_ENDINGS):
+        raise InputError(
+            f"{text} is not a model's name or Hub id, and the web page opens no files and runs no code. "
+            "Give a name such as resnet50 or owner/name, or paste the config."
+        )
+    return HubSource(text, found[1], settings, file=found[2], is_name="/" not in found[1])
 
 
 def _no_such_path(text: str, path: str) -> InputError:
