@@ -18,6 +18,7 @@ def _add_arguments(parser: argparse.ArgumentParser, layer_table: bool = True) ->
         section.add_argument("--depth", type=int, metavar="N", help="levels to show (default: what fits a screen)")
         section.add_argument("--expand", action="store_true", help="list identical blocks one by one")
         section.add_argument("--names", action="store_true", help="print only the names of modules and tensors")
+        parser.add_argument("--html", metavar="FILE", help="also write the plots and tables as one page")
 
 
 def _summary(arguments: argparse.Namespace, with_names: bool = False) -> int:
@@ -28,6 +29,10 @@ def _summary(arguments: argparse.Namespace, with_names: bool = False) -> int:
         raise InputError(f"--depth {arguments.depth}: expected 1 or more.")
     names_only = arguments.names and not with_names and not arguments.json
     summary = summarize(flags.model_of(arguments), flags.settings_of(arguments), run=not names_only)
+    if arguments.html is not None:
+        from llmmem.report.html import write_html
+
+        write_html(summary, arguments.html)
     if arguments.json:
         print_json(summary.to_dict())
     elif names_only:

@@ -1,0 +1,193 @@
+"""Plotly figures as plain data. Only the browser needs Plotly itself."""
+
+import itertools
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+from llmmem.context_lengths import context_of
+from llmmem.estimate import Estimate
+from llmmem.planner.result import Plan
+from llmmem.series import CATEGORIES, Sample
+from llmmem.summarize import Summary
+from llmmem.units import GIB, MIB, format_bytes
+
+Figure = dict[str, Any]
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers, on light and on dark.
+_PALETTE = ("#0072b2", "#e69f00", "#009e73", "#56b4e9", "#cc79a7", "#d55e00", "#c9bd3a", "#8a7bd8")
+_COLOURS = dict(zip(CATEGORIES, _PALETTE, strict=True))
+_GREY, _RED = "#8b93a1", "#e5484d"
+_VERDICTS: dict[str | None, str] = {"fits": "#16a34a", "tight": "#d98c06", "oom": _RED}
+_LIMIT = {"color": _RED, "dash": "dash", "width": 2}
+_MOST_TILES = 1500
+_NARROWEST_PHASE = 0.08
+
+
+def _label(category: str) -> str:
+    return "KV cache" if category == "kv_cache" else category
+
+
+def _unit(size: int) -> tuple[int, str]:
+    return (GIB, "GiB") if size >= GIB else (MIB, "MiB")
+
+
+def _limit(size: int | None, unit: int, xs: Sequence[float]) -> list[dict[str, Any]]:
+    if not size:
+        return []
+    ends = {"x": [xs[0], xs[-1]], "y": [size / unit] * 2}
+    return [ends | {"name": "card's limit", "mode": "lines", "line": _LIMIT, "hoverinfo": "skip"}]
+
+
+def breakdown(estimate: Estimate) -> Figure:
+    """The bars add up to what the card holds."""
+    parts = [(_label(name), size, _COLOURS.get(name, _GREY)) for name, size in estimate.breakdown.items()]
+    parts.append(("allocator's cache", estimate.peak_reserved_bytes - estimate.peak_allocated_bytes, _GREY))
+    parts.append(("context and other", estimate.device_bytes - estimate.peak_reserved_bytes, _GREY))
+    return _bars([part for part in parts if part[1] > 0])
+
+
+def _bars(parts: Sequence[tuple[str, int, str]], limit: int | None = None) -> Figure:
+    names, sizes, colours = zip(*parts, strict=True)
+    bars = {"type": "bar", "orientation": "h", "x": sizes, "y": names, "marker": {"color": colours}}
+    bars |= {
+        "text": [format_bytes(size) for size in sizes],
+        "textposition": "outside",
+        "cliponaxis": False,
+        "hoverinfo": "y+text",
+    }
+    axes = {"xaxis": {"visible": False}, "yaxis": {"autorange": "reversed", "type": "category", "showgrid": False}}
+    layout = {"height": 20 + 24 * len(names), "showlegend": False, "margin": {"r": 80, "pad": 4}}
+    line = {"type": "line", "x0": limit, "x1": limit, "yref": "paper", "y0": 0, "y1": 1, "line": _LIMIT}
+    return {"data": [bars], "layout": axes | layout | {"shapes": [line] if limit else []}}
+
+
+def tried(plan: Plan) -> Figure | None:
+    points = sorted(plan.tried, key=lambda point: point.value)
+    parts = [(f"{point.value:,}", point.device_bytes, _VERDICTS.get(point.verdict, _GREY)) for point in points]
+    return _bars(parts, plan.gpu_memory_bytes) if parts else None
+
+
+def options(plan: Plan) -> Figure | None:
+    """They are numbered as in the table."""
+    parts = [(f"change {at}", option.device_bytes, _VERDICTS["fits"]) for at, option in enumerate(plan.options, 1)]
+    given = ("as given", plan.device_bytes, _VERDICTS.get(plan.verdict, _GREY))
+    return _bars([given, *parts], plan.gpu_memory_bytes) if parts else None
+
+
+def through_step(estimate: Estimate) -> Figure | None:
+    figures = (estimate.device_bytes, estimate.peak_allocated_bytes)
+    series = next(
+        (rank.series for rank in estimate.ranks if (rank.device_bytes, rank.peak_allocated_bytes) == figures), ()
+    )
+    if estimate.method != "trace" or not series:
+        return None
+    unit, suffix = _unit(estimate.device_bytes)
+    series = _widened(series)
+    xs = list(range(len(series)))
+    data: list[dict[str, Any]] = [
+        {"x": xs, "y": [round(size / unit, 4) for size in sizes], "name": _label(name), "stackgroup": "memory"}
+        | {"mode": "none", "fillcolor": _COLOURS[name], "hoverinfo": "skip"}
+        for name, sizes in zip(CATEGORIES, zip(*(sample.sizes for sample in series), strict=True), strict=True)
+        if any(sizes)
+    ]
+    reserved = {"x": xs, "y": [round(sample.reserved / unit, 4) for sample in series], "name": "reserved"}
+    reserved |= {"mode": "lines", "line": {"color": _GREY, "width": 2, "shape": "hv"}}
+    data.append(reserved | {"hovertext": [_hover(sample) for sample in series], "hoverinfo": "text"})
+    outside = estimate.device_bytes - estimate.peak_reserved_bytes
+    room = estimate.gpu_memory_bytes and max(estimate.gpu_memory_bytes - outside, 1)
+    data += _limit(room, unit, xs)
+    axes = {"xaxis": {"visible": False}, "yaxis": {"ticksuffix": f" {suffix}", "rangemode": "tozero"}}
+    return {"data": data, "layout": axes | _phases(series) | {"height": 340, "hovermode": "x"}}
+
+
+def _widened(series: Sequence[Sample]) -> tuple[Sample, ...]:
+    """A fused optimizer allocates next to nothing, and would get no width."""
+    runs = [list(run) for _, run in itertools.groupby(series, lambda sample: sample.phase)]
+    least = len(series) * min(_NARROWEST_PHASE, 1 / len(runs))
+    return tuple(sample for run in runs for sample in run for _ in range(max(1, round(least / len(run)))))
+
+
+def _hover(sample: Sample) -> str:
+    pairs = zip(CATEGORIES, sample.sizes, strict=True)
+    sizes = [f"{_label(name)} {format_bytes(size)}" for name, size in pairs if size]
+    # Plotly reads tags and links in text.
+    where = [f"<b>{escape(sample.module or 'the top module', quote=False)}</b>", escape(sample.phase, quote=False)]
+    return "<br>".join([*where, *sizes, f"reserved {format_bytes(sample.reserved)}"])
+
+
+def _phases(series: Sequence[Sample]) -> dict[str, Any]:
+    """Each phase is named once, above its longest run: a pipeline's schedule alternates too often for more."""
+    longest: dict[str, range] = {}
+    lines, start = [], 0
+    for phase, run in itertools.groupby(sample.phase for sample in series):
+        span = range(start, start := start + len(list(run)))
+        longest[phase] = max(longest.get(phase, span), span, key=len)
+        lines.append({"type": "line", "x0": span.start, "x1": span.start, "yref": "paper", "y0": 0, "y1": 1})
+    labels = [
+        {"text": escape(phase, quote=False), "x": span[len(span) // 2], "yref": "paper", "y": 1, "yanchor": "bottom"}
+        | {"showarrow": False, "xanchor": "center"}
+        | ({"x": span[-1], "xanchor": "right"} if span.start > 0.85 * len(series) else {})
+        for phase, span in longest.items()
+    ]
+    style = {"line": {"color": _GREY, "width": 1, "dash": "dot"}}
+    return {"shapes": [line | style for line in lines[1:]], "annotations": labels, "margin": {"t": 22}}
+
+
+def stages(estimate: Estimate) -> Figure | None:
+    ranks = estimate.ranks
+    if len(ranks) < 2:
+        return None
+    unit, suffix = _unit(estimate.device_bytes)
+    parts = {_label(name): (_COLOURS[name], [rank.breakdown.get(name, 0) for rank in ranks]) for name in CATEGORIES}
+    parts["cache and context"] = _GREY, [rank.device_bytes - rank.peak_allocated_bytes for rank in ranks]
+    xs = list(range(len(ranks)))
+    data = [
+        {"type": "bar", "name": name, "x": xs, "y": [size / unit for size in sizes], "marker": {"color": colour}}
+        | {"hovertext": [f"{name} {format_bytes(size)}" for size in sizes], "hoverinfo": "text"}
+        for name, (colour, sizes) in parts.items()
+        if any(sizes)
+    ]
+    names = {"tickvals": xs, "ticktext": [escape(rank.name, quote=False) for rank in ranks]}
+    layout = {"barmode": "stack", "height": 320, "xaxis": names, "yaxis": {"ticksuffix": f" {suffix}"}}
+    return {"data": data + _limit(estimate.gpu_memory_bytes, unit, [-0.5, len(ranks) - 0.5]), "layout": layout}
+
+
+def against_context(estimates: Sequence[Estimate]) -> Figure | None:
+    if not estimates:
+        return None
+    unit, suffix = _unit(estimates[-1].device_bytes)
+    xs = [context_of(item) or 0 for item in estimates]
+    scope = ", all GPUs" if estimates[0].settings["num_gpus"] > 1 else ""
+    lines = {
+        "on the card": (_GREY, [item.device_bytes for item in estimates]),
+        "weights": (_COLOURS["weights"], [item.breakdown["weights"] for item in estimates]),
+        f"KV cache in use{scope}": (_COLOURS["kv_cache"], [item.kv_cache_bytes for item in estimates]),
+    }
+    data = [
+        {"x": xs, "y": [size / unit for size in sizes], "name": name, "line": {"color": colour}}
+        | {"mode": "lines+markers", "hovertemplate": f"%{{y:,.2f}} {suffix}"}
+        for name, (colour, sizes) in lines.items()
+    ]
+    layout = {"height": 340, "hovermode": "x unified", "yaxis": {"ticksuffix": f" {suffix}", "rangemode": "tozero"}}
+    layout["xaxis"] = {"title": {"text": "tokens in each sequence"}, "tickformat": ",d", "rangemode": "tozero"}
+    return {"data": data + _limit(estimates[0].gpu_memory_bytes, unit, [0, xs[-1]]), "layout": layout}
+
+
+def treemap(summary: Summary) -> Figure | None:
+    """The largest modules. A parent is never smaller than its child and comes first, so none is orphaned."""
+    held = (layer for layer in summary.layers if layer.total_bytes)
+    layers = sorted(held, key=lambda layer: -layer.total_bytes)[:_MOST_TILES]
+    if not layers:
+        return None
+    ids = {layer.name: str(index) for index, layer in enumerate(layers)}
+    tiles = {
+        "ids": list(ids.values()),
+        "parents": [ids.get(layer.name.rpartition(".")[0], "") if layer.name else "" for layer in layers],
+        "labels": [escape(layer.name.rpartition(".")[2] or summary.model, quote=False) for layer in layers],
+        "values": [layer.total_bytes for layer in layers],
+        "text": [format_bytes(layer.total_bytes) for layer in layers],
+        "hovertext": [escape(f"{layer.name} {layer.type}", quote=False) for layer in layers],
+    }
+    options = {"type": "treemap", "branchvalues": "total", "maxdepth": 4, "hoverinfo": "text", "textinfo": "label+text"}
+    return {"data": [tiles | options], "layout": {"height": 380, "treemapcolorway": _PALETTE, "margin": {"t": 24}}}
