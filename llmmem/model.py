@@ -1,7 +1,7 @@
 """What a loader is, and the empty model that it returns. Importing this imports no torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -46,10 +46,27 @@ class EmptyModel:
     One that knows only the tensors, such as a checkpoint's header, fills `weights` and leaves `has_module` false.
     """
 
+    @dataclass(frozen=True)
+    class Preprocessor:
+        """Turns real samples of one kind into a model's inputs."""
+
+        kind: Literal["text", "image", "audio"]
+        """Samples are strings, PIL images, or mono float32 arrays at `sampling_rate`."""
+        prepare: "Callable[[list[Any], int | None], tuple[Inputs, Tensor | None]]"
+        """Given samples and a length to pad on the right or cut to, returns CPU inputs, and a mask: 0 on padding."""
+        lengths: Callable[[list[Any]], list[int]] | None = None
+        """Each sample's own length. None when all come out the same size."""
+        limit: int | None = None
+        sampling_rate: int | None = None
+        method: str = "__call__"
+        """The module's method that takes these inputs."""
+
     has_module = True
     generates = False
     fused_attention = False
     """Set by a framework whose own attention is flash attention, whatever the model's library would choose."""
+    checkpoint: Source | None = None
+    """Where the trained weights are, so that single tensors can be read from any safetensors there."""
     module: "nn.Module"
     """Set by the core to what `build` returned."""
 
@@ -166,6 +183,20 @@ class EmptyModel:
         `hardware` is None in a summary, where only shapes matter.
         """
         return nullcontext()
+
+    def stored_names(self, keys: Iterable[str]) -> dict[str, str | None]:
+        """Map the module's tensor names to a checkpoint's keys: to None for one that loading merges or splits."""
+        return {key: key for key in keys}
+
+    def trained(self, state: "Mapping[str, Tensor] | None") -> "nn.Module":
+        """Build on the CPU with the weights in `state`, else the published ones. Raise if any would stay random."""
+        from llmmem.collect.state import filled
+
+        return filled(self, state)
+
+    def preprocessors(self, module: "nn.Module") -> list[Preprocessor]:
+        """Return the ways to feed real data to what `trained` returned, the usual one first."""
+        return []
 
 
 class Loader(ABC):

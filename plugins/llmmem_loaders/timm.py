@@ -1,7 +1,7 @@
 """Loads timm's models: a bare name, `name.tag`, a Hub id or a saved folder."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -17,11 +17,12 @@ from llmmem import (
     StepSettings,
     WorkSettings,
     hookimpl,
+    open_source,
     suggest,
 )
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 # Arguments of `create_model` that would fetch or open weights.
 _WEIGHT_ARGUMENTS = {"pretrained", "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"}
@@ -80,6 +81,30 @@ class TimmModel(EmptyModel):
                     vars(layer)["fused_attn"] = False
         return super().cast(module)
 
+    def trained(self, state: "Mapping[str, Tensor] | None") -> "nn.Module":
+        """timm's own loading puts a random head on a model whose classes differ, so it only fetches here."""
+        import timm
+
+        if state is None and not self.metadata:
+            cache = self.settings[ModelSettings].cache_dir
+            state = timm.create_model(self._architecture, pretrained=True, cache_dir=cache).state_dict()
+        return super().trained(state)
+
+    def preprocessors(self, module: "nn.Module") -> list[EmptyModel.Preprocessor]:
+        import torch
+        from timm.data import create_transform, resolve_data_config
+
+        saved = self.metadata.get("pretrained_cfg", self.metadata)
+        config = resolve_data_config(pretrained_cfg=getattr(module, "pretrained_cfg", {}) | saved)
+        with self.probing():
+            config["input_size"] = tuple(self.inputs("meta").args[0].shape[1:])
+        transform, mode = create_transform(**config), "L" if config["input_size"][0] == 1 else "RGB"
+
+        def prepare(images: list[Any], length: int | None) -> tuple[Inputs, None]:
+            return Inputs((torch.stack([transform(image.convert(mode)) for image in images]),)), None
+
+        return [self.Preprocessor("image", prepare)]
+
 
 class TimmLoader(Loader):
     name = "timm"
@@ -102,8 +127,13 @@ class TimmLoader(Loader):
             near = suggest(architecture, timm.list_models())
             raise InputError(f"timm {timm.__version__} has no {architecture}.{near} If it is new: pip install -U timm")
         with suppress(RuntimeError):
-            timm.models.get_pretrained_cfg(architecture)
-            return TimmModel(source.text, settings, architecture, config)
+            hub_id = getattr(timm.models.get_pretrained_cfg(architecture), "hf_hub_id", None)
+            model = TimmModel(source.text, settings, architecture, config)
+            if not source.is_name:
+                model.checkpoint = source
+            elif hub_id and hub_id.startswith("timm/"):  # other owners' files are in their own libraries' layouts
+                model.checkpoint = open_source(hub_id, settings[ModelSettings])
+            return model
         base = architecture.partition(".")[0]
         tags = timm.list_pretrained(f"{base}.*")
         raise InputError(f"timm has no {architecture}.{suggest(architecture, tags)} The name {base} alone also works.")

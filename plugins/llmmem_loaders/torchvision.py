@@ -1,7 +1,7 @@
 """Loads torchvision's models by name: classification, quantizable, detection, segmentation, video and flow."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from llmmem import (
@@ -79,6 +79,30 @@ class TorchvisionModel(EmptyModel):
             return inputs
         self.assume(f"Each image holds {OBJECTS} objects.")
         return Inputs((inputs.args[0], [_detection_target(image) for image in inputs.args[0]]))
+
+    def trained(self, state: "Mapping[str, Tensor] | None") -> "nn.Module":
+        if state is not None:
+            return super().trained(state)
+        # The builder opens its download without `weights_only`, so the file is first opened with it.
+        self._published.get_state_dict(progress=False, check_hash=True, weights_only=True)
+        self.assume(f"The weights are {self._published}.")
+        return self.cast(self._builder(weights=self._published, **self.settings[ModelSettings].set))
+
+    def preprocessors(self, module: "nn.Module") -> list[EmptyModel.Preprocessor]:
+        import torch
+
+        if self._task in ("video", "optical_flow"):
+            return []
+        transform = self._published.transforms()
+        size = None if hasattr(transform, "crop_size") else self._own_size()[::-1]
+        if size:
+            self.assume(f"Images are resized to {size[1]}x{size[0]}, so that every row has one shape.")
+
+        def prepare(images: list[Any], length: int | None) -> tuple[Inputs, None]:
+            sized = (image.resize(size) if size else image for image in images)
+            return Inputs((torch.stack([transform(image.convert("RGB")) for image in sized]),)), None
+
+        return [self.Preprocessor("image", prepare)]
 
     def _own_size(self) -> tuple[int, int]:
         if self._task == "detection":

@@ -27,6 +27,7 @@ class CheckpointLoader(Loader):
 
     def load(self, source: Source, settings: Settings) -> EmptyModel:
         model = Checkpoint(source.text, settings)
+        model.checkpoint = source
         names = _candidates(source)
         if any(map(is_safetensors, names)):
             weights = _safetensors_weights(source, names, model)

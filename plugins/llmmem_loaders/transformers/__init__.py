@@ -36,6 +36,7 @@ class TransformersLoader(Loader):
             model = from_source(open_source(base, options), settings)
         except InputError as error:
             raise type(error)(f"{source.text} is an adapter for {base}, which cannot be read. {error}") from error
+        model.adapter, model.checkpoint = source.text, None
         model.assume(f"{source.text} is a peft adapter. This is its base model, without the adapter's own weights.")
         return model
 

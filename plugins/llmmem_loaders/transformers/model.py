@@ -1,7 +1,7 @@
 """A transformers model with no weights."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -28,7 +28,7 @@ from llmmem import (
     WorkSettings,
 )
 from llmmem_loaders.transformers import config as configs
-from llmmem_loaders.transformers import generation, structure
+from llmmem_loaders.transformers import generation, preprocessing, pretrained, structure
 from llmmem_loaders.transformers.inputs import InputMaker
 from llmmem_loaders.transformers.kernels import autocast_switches, flash_attention, fused_scans
 from llmmem_loaders.transformers.labels import make_labels
@@ -37,6 +37,8 @@ from llmmem_loaders.transformers.labels import make_labels
 class TransformersModel(EmptyModel):
     config: Any
     model_class: Any
+    adapter: str | None = None
+    """The peft adapter that the user named, when this is its base model."""
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
@@ -168,6 +170,17 @@ class TransformersModel(EmptyModel):
                 stack.enter_context(flash_attention(self))
             yield
 
+    def stored_names(self, keys: Iterable[str]) -> dict[str, str | None]:
+        return pretrained.stored_names(self.module, keys)
+
+    def trained(self, state: Mapping[str, torch.Tensor] | None) -> nn.Module:
+        with _quiet():
+            return pretrained.load(self, state, self._dtype())
+
+    def preprocessors(self, module: nn.Module) -> list[EmptyModel.Preprocessor]:
+        with _quiet():
+            return preprocessing.preprocessors(self, module)
+
     def _flash_obstacle(self, hardware: Hardware) -> str | None:
         if hardware.is_cpu or hardware.capability < (8, 0):
             return f"needs an Ampere or newer card, not {hardware.name}"
@@ -207,6 +220,7 @@ def _quiet() -> Iterator[None]:
 
 def from_source(source: Source, settings: Settings) -> TransformersModel:
     model = TransformersModel(source.text, settings)
+    model.checkpoint = source
     with _quiet():
         model.metadata, model.config, model.model_class = configs.resolve(source, settings[ModelSettings], model.assume)
     return model

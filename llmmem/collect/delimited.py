@@ -1,0 +1,89 @@
+"""Text files as people save them: in any encoding, and with any separator."""
+
+import codecs
+import csv
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+from llmmem.collect.columns import is_usual_name
+from llmmem.errors import InputError
+from llmmem.units import MIB
+
+_SEPARATORS = ",;\t|"
+_SAMPLE_LINES = 200
+_LONGEST_CELL = 2**31 - 1
+
+
+def open_text(path: Path, encoding: str | None, warn: Callable[[str], None]) -> TextIO:
+    try:
+        is_utf8 = encoding and codecs.lookup(encoding).name == "utf-8"
+        return path.open(encoding="utf-8-sig" if is_utf8 else encoding or _encoding_of(path, warn), newline="")
+    except LookupError:
+        raise InputError(f"--encoding {encoding} is not known. Give one such as utf-8, cp1251 or shift_jis.") from None
+
+
+def _encoding_of(path: Path, warn: Callable[[str], None]) -> str:
+    with path.open("rb") as stream:
+        encoding = json.detect_encoding(stream.read(4))
+        if encoding != "utf-8":
+            return encoding
+        stream.seek(0)
+        decoder, seen_utf8, line = codecs.getincrementaldecoder("utf-8")(), False, 1
+        try:
+            while chunk := stream.read(MIB):
+                if b"\0" in chunk:
+                    raise InputError(f"{path} is not text. Name its format with --data_format, or its --encoding.")
+                seen_utf8 |= not decoder.decode(chunk).isascii()
+                line += chunk.count(b"\n")
+            decoder.decode(b"", final=True)
+            return encoding
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start]
+    line += before.count(b"\n")
+    if seen_utf8 or not before.isascii():
+        raise InputError(f"{path} is UTF-8 until line {line}, and then is not. Correct that line, or give --encoding.")
+    warn(f"{path.name} is not UTF-8 (line {line}), so it is read as Windows-1252; --encoding changes that.")
+    return "cp1252"
+
+
+def delimited_rows(stream: TextIO, usual: str) -> Iterator[list[str]]:
+    csv.field_size_limit(_LONGEST_CELL)
+    sample = list(islice(stream, _SAMPLE_LINES))
+    stated = re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE) if sample else None  # Excel's own hint
+    separator = stated[1] if stated else _separator(sample, usual)
+    stream.seek(0)
+    lines = islice(stream, 1 if stated else 0, None)
+    is_spaced = all(f"{separator} " in line for line in sample if separator in line)
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=is_spaced)
+    line = 1
+    try:
+        for row in reader:
+            yield row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"The quotes that open on line {line} of {stream.name} do not close a cell ({error}). "
+            "Put that whole cell in quotes, and double each quote inside it."
+        ) from error
+
+
+def _separator(lines: list[str], usual: str) -> str:
+    first = next((line for line in lines if line.strip()), "")
+    if is_usual_name(first.strip().strip('"')):  # a lone column, whose text may hold any separator
+        return usual
+    return max(usual + _SEPARATORS, key=lambda separator: _evenness(lines, separator))
+
+
+def _evenness(lines: list[str], separator: str) -> int:
+    """Count the rows of the commonest width. Commas in prose split few rows alike, and never the header."""
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        rows.extend(csv.reader(lines, delimiter=separator))
+    widths = [len(row) for row in rows if len(row) > 1]
+    count = max(map(widths.count, widths), default=0)
+    return count if 3 * count >= sum(map(bool, rows)) else 0
