@@ -28,9 +28,9 @@ class PluginInfo:
 
 class Plugins:
     def __init__(self, found: list[EntryPoint]) -> None:
-        self._manager = pluggy.PluginManager("llmmem")
-        self._manager.add_hookspecs(hookspecs)
-        self.hook = self._manager.hook
+        self.manager = pluggy.PluginManager("llmmem")
+        self.manager.add_hookspecs(hookspecs)
+        self.hook = self.manager.hook
         self.registry = Registry()
         # pluggy calls the latest registration first.
         self.installed = [self._load(entry) for entry in sorted(found, key=lambda entry: entry.name, reverse=True)]
@@ -51,20 +51,20 @@ class Plugins:
 
     def _register(self, plugin: object, name: str) -> list[str]:
         """Register a plugin whole or not at all, and return the names of its hooks."""
-        if self._manager.has_plugin(name) or self._manager.is_registered(plugin):
+        if self.manager.has_plugin(name) or self.manager.is_registered(plugin):
             raise ValueError("another plugin has the same name or module")
         trial = Registry(**{item.name: copy.copy(getattr(self.registry, item.name)) for item in fields(Registry)})
-        others = self._manager.get_plugins()
+        others = self.manager.get_plugins()
         try:
-            self._manager.register(plugin, name)
-            self._manager.check_pending()
-            self._manager.subset_hook_caller("llmmem_register", others)(registry=trial)
+            self.manager.register(plugin, name)
+            self.manager.check_pending()
+            self.manager.subset_hook_caller("llmmem_register", others)(registry=trial)
             _check_settings_differ(trial)
         except BaseException:
-            self._manager.unregister(plugin, name)
+            self.manager.unregister(plugin, name)
             raise
         self.registry = trial
-        return sorted({caller.name for caller in self._manager.get_hookcallers(plugin) or []})
+        return sorted({caller.name for caller in self.manager.get_hookcallers(plugin) or []})
 
 
 def _check_settings_differ(registry: Registry) -> None:

@@ -183,6 +183,7 @@ class ShardingSettings(SettingsGroup):
     cp: Count = Field(1, description="context-parallel degree")
     ep: Count = Field(1, description="expert-parallel degree")
     sequence_parallel: bool = Field(False, description="with --tp, also split the activations between the layers")
+    keep_gathered_inputs: bool = Field(False, description="as nanotron's tp_recompute_allgather: false")
     zero_stage: int | None = Field(
         None, ge=0, le=3, description="DeepSpeed ZeRO's stage; under megatron or nanotron, 1 shards the optimizer"
     )

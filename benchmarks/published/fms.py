@@ -1,11 +1,12 @@
 """fms-acceleration's fine-tuning runs: Trainer on A100s, with packed batches and foreach AdamW."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 import llmmem
+from llmmem.plugins import plugins
 from published.scoring import Data, Row, causal_loss
 
 _SETS = {"full": "full fine-tuning", "lora": "LoRA", "qlora": "QLoRA"}
@@ -21,7 +22,7 @@ def fms(data: Data) -> Iterator[Row]:
             continue
         variants = {name: nullcontext()}
         if row["method"] != "full":
-            variants[f"{name}, as in transformers 4.48"] = causal_loss(_shifting_logits)
+            variants[f"{name}, as in transformers 4.48"] = _as_in_4_48()
         for label, context in variants.items():
             with context:
                 estimate = llmmem.estimate_training(
@@ -35,6 +36,46 @@ def fms(data: Data) -> Iterator[Row]:
                 row["status"] == "ok",
                 estimate.verdict,
             )
+
+
+@contextmanager
+def _as_in_4_48():
+    manager = plugins().manager
+    manager.register(plugin := _HookedInputs())
+    try:
+        with causal_loss(_shifting_logits):
+            yield
+    finally:
+        manager.unregister(plugin)
+
+
+class _HookedInputs:
+    """transformers 4.48 put its reentrant checkpoint outside FSDP 1's wrapper, where today's is inside.
+
+    FSDP's hook on a frozen unit then keeps the unit's input, and its gradient, until backward ends.
+    """
+
+    @llmmem.hookimpl(trylast=True)
+    def llmmem_adjust(self, model, timeline):
+        if not model.settings[llmmem.ShardingSettings].fsdp:
+            return
+        work = model.settings[llmmem.WorkSettings]
+        size = 2 * work.micro_batch_size * work.sequence_length * model.dimensions["hidden_size"]
+        blocks, events, kept, phase = set(model.blocks()), [], [], None
+        for event in timeline.events:
+            if isinstance(event, llmmem.Mark) and event.kind == "phase":
+                events += map(llmmem.Free, kept)
+                kept, phase, started = [], event.name, False
+            elif (
+                isinstance(event, llmmem.Mark)
+                and event.kind == "enter"
+                and event.name in blocks
+                and phase == "backward"
+            ):
+                pair = [llmmem.Allocation(size, "activations") for _ in range(2 * started)]
+                events, kept, started = events + pair, kept + pair, True
+            events.append(event)
+        timeline.events = events
 
 
 def _shifting_logits(logits, labels, vocab_size, **_):

@@ -35,7 +35,10 @@ class _Operators(private.DispatchMode):
         self._plugin_rules = plugins().registry.operator_rules
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        kwargs = kwargs or {}
+        with private.without_function_modes():  # they would see every `.shape` that the bookkeeping reads
+            return self._dispatch(op, args, kwargs or {})
+
+    def _dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         operator = operators.describe(op)
         if torch.is_inference_mode_enabled() and private.is_composite(op):
             with self:  # inference mode skips the stage that would have broken this operator up

@@ -24,6 +24,9 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+without_function_modes = torch._C.DisableTorchFunction
+
+
 def written_arguments(op: OpOverload) -> list[tuple[int, str]]:
     """Return the position and name of each argument that an operator writes to."""
     arguments = enumerate(op._schema.arguments)

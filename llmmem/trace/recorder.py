@@ -48,6 +48,9 @@ class Recorder(Run):
         self._backward_module = ""
         sharding = model.settings[ShardingSettings]
         self._sequence_split = model.settings[ParallelSettings].tp if sharding.sequence_parallel else 1
+        # DTensor keeps a gathered input for backward, where these two gather it again.
+        gathers_again = model.settings[TrainSettings].framework in ("megatron", "nanotron")
+        self._keeps_gathered = sharding.keep_gathered_inputs or not gathers_again
         # Following shares costs time, and only split or quantized weights need it.
         needs_shares = any(weight.split > 1 or weight.format for weight in model.weights)
         self._shares = Shares(self._sequence_split) if needs_shares else None
@@ -238,8 +241,7 @@ class Recorder(Run):
         if weight.split == 1:
             return
         share = share_of(other)
-        if share.by_sequence and self._model.settings[TrainSettings].framework not in ("megatron", "nanotron"):
-            # DTensor keeps the gathered input for backward, where those two gather it again.
+        if share.by_sequence and self._keeps_gathered and not self._in_backward():
             self._live[id(other.untyped_storage())][0].bytes = other.untyped_storage().nbytes()
         elif share.by_sequence:
             self._transient([other.nbytes], "communication", "all_gather")

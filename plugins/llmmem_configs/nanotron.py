@@ -52,7 +52,7 @@ def _read_parallelism(config: Section, reading: Reading) -> None:
         gradient_checkpointing=config.flag("recompute_layer"),
     )
     if config.flag("tp_recompute_allgather") is False and reading.settings.get("tp", 1) > 1:
-        config.warn("tp_recompute_allgather", "gathered inputs are taken to be freed, so the estimate errs low")
+        reading.set(keep_gathered_inputs=True)
     config.unmodelled({"moe_layer_recompute": "the experts keep their activations, so the estimate errs high"})
     config.harmless("tp_linear_async_communication")
 

@@ -37,6 +37,9 @@ def test_backward_keeps_function_modes_on():
     with Marker():
         private.run_backward(weight.sum())
     assert torch.tanh in seen
+    with Marker(), private.without_function_modes():
+        torch.cosh(weight)
+    assert torch.cosh not in seen
 
 
 def test_schemas_say_what_is_written():

@@ -106,6 +106,26 @@ def test_interleaving_holds_more_and_stages_may_be_uneven(saved):
     assert uneven.device_bytes == max(rank.device_bytes for rank in uneven.ranks)
 
 
+def test_nanotron_gives_the_last_stage_fewer_layers_for_its_head(saved):
+    """The Ultra-Scale Playbook's 8.86 G model logs 4.92 G parameters on the first of two stages."""
+    config = LLAMA_8B | {"num_key_value_heads": 32, "vocab_size": 131072}
+    assert round(train(saved(config), framework="nanotron", pp=2).ranks[0].weights_bytes / 2e9, 2) == 4.92
+
+
+@pytest.mark.parametrize("flags", [{"zero_stage": 1}, {"fsdp": 2}, {"framework": "megatron"}], ids=str)
+def test_a_stage_may_have_nothing_to_train(saved, flags):
+    ranks = train(saved(LLAMA), pp=2, dp=2, freeze=["embed_tokens", "layers.0"], **flags).ranks
+    assert [rank.breakdown["optimizer"] > 0 for rank in ranks] == [False, True]
+
+
+def test_keeping_gathered_inputs_costs_two_hidden_states_a_layer(saved):
+    flags = {"framework": "nanotron", "tp": 2, "sequence_parallel": True}
+    freed, kept = (
+        sum(train(saved(DEEP), keep_gathered_inputs=keep, **flags).layers.values()) for keep in (False, True)
+    )
+    assert kept - freed == (2 * 8 + 1) * 64 * 512 * 2 // 2  # the head's too; half of each was held anyway
+
+
 def test_context_parallelism_halves_the_tokens_and_expert_parallelism_the_experts(saved):
     assert train(saved(DEEP), cp=2, sequence_length=128).layers == train(saved(DEEP)).layers
     one, two = (train(saved(MIXTRAL), ep=ep, num_gpus=2) for ep in (1, 2))

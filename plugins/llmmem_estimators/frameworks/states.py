@@ -12,10 +12,9 @@ class Megatron(Rewriter):
     def on_loaded(self) -> None:
         count = sum(weight.count for weight in self.trainable)
         shard = sum(-(-weight.count // self.shards(weight)) for weight in self.trainable)
-        dtype = self.trainable[0].dtype
         # fp16 keeps 16-bit gradients, and widens its own shard of them.
-        self.allocate(2 * count + 4 * shard if dtype == "float16" else 4 * count, "gradients", "gradient buffer")
-        self.allocate(0 if dtype == "float32" else 4 * shard, "optimizer", "fp32 master weights")
+        self.allocate(2 * count + 4 * shard if self.dtype == "float16" else 4 * count, "gradients", "gradient buffer")
+        self.allocate(0 if self.dtype == "float32" else 4 * shard, "optimizer", "fp32 master weights")
         self.allocate(self.fp32_state_bytes(), "optimizer", "optimizer state")
         if self.model.settings[ShardingSettings].sequence_parallel:
             for _ in range(self.gather_buffers):
@@ -25,8 +24,7 @@ class Megatron(Rewriter):
 
     def _hidden_bytes(self) -> int:
         tokens = self.model.settings[WorkSettings].micro_batch_size * self.model.resolved.get("sequence_length", 0)
-        width = self.trainable[0].bytes // self.trainable[0].count
-        return int(tokens // self.layout.cp * self.model.dimensions.get("hidden_size", 0) * width)
+        return int(tokens // self.layout.cp * self.model.dimensions.get("hidden_size", 0) * self.width)
 
     def on_optimizer(self, allocation: Allocation) -> None:
         return None
@@ -56,5 +54,5 @@ class Nanotron(Megatron):
     def on_phase_start(self) -> None:
         if self.phase == "optimizer" and self.model.settings[ShardingSettings].zero_stage:
             # The updated weights are all-gathered as lists, which NCCL does through flat buffers.
-            size = self._replicated + self._replicated // self.shards(self.trainable[0])
+            size = self._replicated + self._replicated // (self.layout.dp * self.layout.cp)
             self.free(self.allocate(size, "communication", "all-gather"))

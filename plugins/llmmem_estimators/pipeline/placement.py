@@ -59,6 +59,18 @@ def even_stages(model: EmptyModel, count: int, layers: Sequence[int] | None = No
     return Placement(stages)
 
 
+def nanotron_layers(model: EmptyModel, count: int) -> list[int]:
+    """nanotron balances compute, in which the head counts and the embedding does not (nanotron/models/base.py)."""
+    blocks, pieces = model.main_blocks(), _pieces(model)
+    block = sum(weight.count for weight in pieces[blocks[0]] if weight.role != "other")
+    total = block * len(blocks) + sum(weight.count for weight in pieces.get(model.language_head or "", ()))
+    layers, stage = [0] * count, 0
+    for index in range(len(blocks)):
+        layers[stage] += 1
+        stage += block * (index + 1) * count > total * (stage + 1)
+    return layers
+
+
 def balanced_map(model: EmptyModel, count: int, memory: int | None) -> Placement:
     """Fill each card in turn up to an even share plus a buffer, as transformers does."""
     pieces = _pieces(model)

@@ -19,7 +19,7 @@ from llmmem import (
     Weight,
 )
 from llmmem_estimators.pipeline.chunks import Chunk, cut, optimizer_phases
-from llmmem_estimators.pipeline.placement import even_stages
+from llmmem_estimators.pipeline.placement import even_stages, nanotron_layers
 
 _MOST_SEPARATE = 8  # micro-batches that wait as tensors of their own; more are counted as one larger set
 
@@ -51,7 +51,10 @@ def training_stages(model: EmptyModel, timeline: Timeline, stages: int) -> list[
     model.assume(
         f"The {schedule} pipeline runs {count:,} micro-batches a step; --gradient_accumulation_steps changes that."
     )
-    placement = even_stages(model, stages * virtual, options.pp_layers)
+    layers = options.pp_layers
+    if not layers and training.framework == "nanotron" and model.main_blocks():
+        layers = nanotron_layers(model, stages * virtual)
+    placement = even_stages(model, stages * virtual, layers)
     chunks = cut(timeline, placement)
     phases = optimizer_phases(timeline)
     ranks = []

@@ -13,7 +13,6 @@ class Zero(Rewriter):
         self.options, sharding = model.settings[ZeroSettings], model.settings[ShardingSettings]
         self.stage, self.offload = sharding.zero_stage, sharding.offload
         self.home: Place = "host" if self.offload else "allocator"
-        self.width = self.trainable[0].bytes // self.trainable[0].count
         self.gradient_width = 4 if self.options.grad_accum_dtype == "fp32" else self.width
         self.shard = sum(-(-weight.count // self.shards(weight)) for weight in self.trainable)
         self.bucket_size = elements(model, "reduce_bucket_size")
@@ -67,7 +66,9 @@ class StagesOneAndTwo(Zero):
         if self.offload:
             # fp32 gradients, their accumulator, and a 16-bit staging copy of the weights.
             self.allocate((4 + self.gradient_width + self.width) * self.shard, "gradients", "gradient shard", "host")
-            self.allocate(max(weight.bytes for weight in self.trainable), "communication", "offload buffer")
+            self.allocate(
+                max((weight.bytes for weight in self.trainable), default=0), "communication", "offload buffer"
+            )
 
     def on_gradient(self, allocation: Allocation, weight: Weight) -> None:
         if not self._buckets:

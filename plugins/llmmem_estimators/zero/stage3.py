@@ -108,7 +108,7 @@ class StageThree(Zero):
         if self.phase != "optimizer":
             return
         # A sub-group closes with the weight that fills it.
-        largest = max(-(-weight.count // self.shards(weight)) for weight in self.trainable)
+        largest = max((-(-weight.count // self.shards(weight)) for weight in self.trainable), default=0)
         count = min(self.shard, self.options.sub_group_size + largest)
         widened = self.fp32_gradients(count)
         self.update(count)
