@@ -20,7 +20,7 @@ from llmmem.registry import look_up
 from llmmem.replay import Replay
 from llmmem.result import Result
 from llmmem.run import Run
-from llmmem.settings import CardSettings, InferSettings, ShardingSettings, TrainSettings
+from llmmem.settings import CardSettings, InferSettings, ShardingSettings, TrainSettings, WorkSettings
 from llmmem.timeline import Allocation, Event, Timeline
 from llmmem.units import format_bytes
 from llmmem.verdict import Verdict, fit, replay_unlimited
@@ -121,16 +121,20 @@ def trace(job: str, model: EmptyModel, hardware: Hardware) -> tuple[list[Event],
     """Trace the job's step. If the model cannot run, trace what can be had without running it."""
     from llmmem.trace.empty import empty_tensors
     from llmmem.trace.recorder import Recorder
-    from llmmem.walk import failure_of
+    from llmmem.walk import failure_of, size_lazy_layers
 
     if not model.has_module:
         raise InputError(f"{model.name} holds weights but no architecture. Name its config.json, folder or Hub id.")
     recorder = Recorder(job, model, hardware)
     try:
+        size_lazy_layers(model)
         with empty_tensors(model.assume):
             model.inputs("meta")  # making the first inputs can mean trying the model, which is no part of the step
         with recorder.recording():
             run_step(model, recorder)
+        for name in ("sequence_length", "image_size"):
+            if getattr(model.settings[WorkSettings], name) and name not in model.resolved:
+                model.assume(f"--{name} has no effect on these inputs.")
         return recorder.events, None
     except InputError:
         raise

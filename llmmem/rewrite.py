@@ -87,7 +87,8 @@ class Rewriter:
             if isinstance(event, Allocation):
                 self._allocation(event)
             elif isinstance(event, Free):
-                self.free(self._kept.pop(event.allocation, None))
+                kept = self._kept.pop(event.allocation, None)
+                self.free(kept)
             elif event.kind in ("step", "phase"):
                 self._boundary(event, next(following))
             else:

@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["DispatchMode", "OpOverload"]
 
-_SPARE_KEY = torch._C.DispatchKey.AutocastHPU  # no stock build of torch registers anything on it
+# No stock build of torch registers anything on it.
+_SPARE_KEY = torch._C.DispatchKey.AutocastHPU  # type: ignore[attr-defined]
 _BEGIN = "llmmem: the step begins"
 
 
@@ -69,7 +70,7 @@ def spare_autocast_key(kernels: Mapping[str, Callable[..., Any]]) -> Iterator[No
 
 
 def below_spare_autocast_key() -> AbstractContextManager[None]:
-    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_SPARE_KEY))  # type: ignore[no-any-return]
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_SPARE_KEY))
 
 
 def run_backward(loss: torch.Tensor) -> None:
@@ -104,7 +105,7 @@ def cpu_peak(work: Callable[[Callable[[], None]], None]) -> int:
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         work(begin)
     live = peak = 0
-    for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):  # type: ignore[union-attr]
+    for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
         live += event.nbytes() if event.name() == "[memory]" else 0
         peak = live if event.name() == _BEGIN else max(peak, live)
     return peak

@@ -90,6 +90,8 @@ class Recorder(Run):
                     share = self._shares.of_weight(weight)
                     allocation.bytes = math.ceil(tensor.untyped_storage().nbytes() / share.split)
                     set_share(tensor, share)
+        if category == "gradients" and weight:
+            self.events.append(Mark("gradient", weight))
 
     @contextmanager
     def skipping(self) -> Iterator[None]:
@@ -149,7 +151,6 @@ class Recorder(Run):
 
     def _on_gradient(self, name: str, parameter: Tensor) -> None:
         self.label(tensors_in(parameter.grad), "gradients", name)
-        self.events.append(Mark("gradient", name))
 
     def _track(self, tensor: Tensor, allocation: Allocation) -> None:
         storage = tensor.untyped_storage()

@@ -151,7 +151,10 @@ class _Fsdp(Rewriter):
                 self._prefetch(unit, -1)
 
     def on_gradient(self, allocation: Allocation, weight: Weight) -> None:
-        if self.whole_gradients[self._unit_of(weight.name)].setdefault(weight.name, allocation) is not allocation:
+        unit = self._unit_of(weight.name)
+        if unit not in (ROOT, self.current):  # a model that could not run gives gradients, but no other marks
+            self._begin_backward(unit)
+        if self.whole_gradients[unit].setdefault(weight.name, allocation) is not allocation:
             self.free(allocation)
 
     def _finish(self, unit: str) -> None:

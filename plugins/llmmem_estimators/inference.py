@@ -42,6 +42,7 @@ def llmmem_step(model: EmptyModel, run: Run) -> bool | None:
         if model.generates:
             model.generate(run)
         else:
+            model.assume("The work is one forward pass, with no generation.")
             run.phase("forward")
             inputs = model.inputs(run.device)
             model.module(*inputs.args, **inputs.kwargs)

@@ -1,10 +1,13 @@
 import subprocess
 import sys
+from configparser import ConfigParser
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 
 import pytest
 
-from llmmem.plugins import Plugins
+import llmmem
+from llmmem.plugins import Plugins, plugins
 from samples import LLAMA
 
 
@@ -88,3 +91,30 @@ def test_a_broken_plugin_is_named_and_the_rest_work(code, tmp_path, monkeypatch,
     assert [plugin.name for plugin in found.installed if plugin.error] == ["mine"]
     assert "Plugin mine" in caplog.text
     assert {"torchvision", "checkpoint"} <= {loader.name for loader in found.registry.loaders}
+
+
+def test_a_plugin_can_observe_each_command_line(cli):
+    class Observer:
+        @llmmem.hookimpl
+        def llmmem_cmdline(self, command, argv):
+            seen.append((command, argv))
+
+    seen = []
+    plugins().manager.register(observer := Observer())
+    try:
+        assert len(cli("gpus", "--json").json["gpus"]) >= 25
+    finally:
+        plugins().manager.unregister(observer)
+    assert seen == [("gpus", ("--json",))]
+
+
+def test_every_package_is_listed_for_the_wheel():
+    root = Path(__file__).parents[2]
+    setup = ConfigParser()
+    setup.read(root / "setup.cfg")
+    folders = [
+        path.parent.relative_to(root) for top in ("llmmem", "plugins") for path in (root / top).rglob("__init__.py")
+    ]
+    assert set(setup["options"]["packages"].split()) == {
+        ".".join(path.parts).removeprefix("plugins.") for path in folders
+    }

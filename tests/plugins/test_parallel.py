@@ -1,6 +1,7 @@
 """Sharding and splitting, by arithmetic."""
 
 import pytest
+from torch import nn
 
 import llmmem
 from samples import LLAMA, LLAMA_8B, MIXTRAL, SMALL_GPT2, T5, decoder
@@ -167,3 +168,12 @@ def test_strategies_combine_with_adapters(saved, sharding, adapters):
 )
 def test_impossible_layouts_are_refused_with_a_cure(cli, saved, flags, message):
     assert cli("train", saved(LLAMA), *flags.split()).is_refused(message)
+
+
+@pytest.mark.parametrize("flags", [{"zero_stage": 3, "reduce_bucket_size": 1}, {"fsdp": 2}, {"pp": 8}], ids=str)
+def test_the_states_of_a_model_that_cannot_run_are_sharded_too(flags):
+    blocks = [nn.TransformerEncoderLayer(256, 4, 1024, device="meta") for _ in range(64)]
+    flags = flags | {"input_size": (1, 2, 3), "num_gpus": 8, "gpu": "cpu", "optimizer_impl": "fused"}
+    estimate = llmmem.estimate_training(nn.Sequential(*blocks), **flags)
+    assert estimate.verdict == "unknown"
+    assert 16 / 8 <= estimate.peak_allocated_bytes / estimate.parameters <= 24 / 8  # ZeRO adds 6 / 8 at its step

@@ -173,3 +173,9 @@ def test_measure_runs_the_same_step_for_real(cli, saved, words):
 )
 def test_measure_refuses_what_it_cannot_run(cli, saved, flags, message):
     assert cli("measure", "train", saved(TWO_LAYERS), *flags.split()).is_refused(message)
+
+
+def test_lazy_layers_are_sized_before_training_and_an_unused_flag_is_named():
+    estimate = llmmem.estimate_training(nn.LazyLinear(8), input_size=(2, 4), sequence_length=99)
+    assert (estimate.parameters, estimate.failure) == (40, None)
+    assert "--sequence_length has no effect on these inputs." in estimate.assumptions

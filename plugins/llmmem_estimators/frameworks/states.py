@@ -2,6 +2,8 @@
 
 from llmmem import Allocation, Rewriter, ShardingSettings, Weight, WorkSettings
 
+_MOST_BUFFERS = 64  # more ranks are counted in larger pieces, so that they take no longer to estimate
+
 
 class Megatron(Rewriter):
     """Gradients go straight into one whole buffer; master weights and the optimizer's state may be sharded."""
@@ -53,6 +55,8 @@ class Nanotron(Megatron):
 
     def on_phase_start(self) -> None:
         if self.phase == "optimizer" and self.model.settings[ShardingSettings].zero_stage:
-            # The updated weights are all-gathered as lists, which NCCL does through flat buffers.
-            size = self._replicated + self._replicated // (self.layout.dp * self.layout.cp)
-            self.free(self.allocate(size, "communication", "all-gather"))
+            # The updated weights are all-gathered through one flat buffer for each rank, and one to send.
+            ranks = self.layout.dp * self.layout.cp
+            pieces = min(ranks, _MOST_BUFFERS)
+            sizes = [self._replicated // ranks, *[self._replicated // pieces] * pieces]
+            self.free(*[self.allocate(size, "communication", "all-gather") for size in sizes])

@@ -71,7 +71,8 @@ def _close(events: list[Event], trained: list[str]) -> Chunk:
     closed: list[Event] = []
     alive: dict[Allocation, None] = {}
     gradients: dict[str, Allocation] = {}
-    unmarked, kept = dict.fromkeys(trained), []
+    unmarked = dict.fromkeys(trained, True)
+    kept: list[Allocation] = []
     for event in events:
         if isinstance(event, Allocation) and event.category == "gradients":
             gradients[event.weight or ""] = event = replace(event, category="temporary", weight=None)
@@ -84,10 +85,9 @@ def _close(events: list[Event], trained: list[str]) -> Chunk:
         elif isinstance(event, Mark) and event.kind != "gradient":
             kept = list(alive) if event == _BACKWARD else kept
             closed.append(event)
-        elif isinstance(event, Mark) and event.name in unmarked:
-            del unmarked[event.name]
+        elif isinstance(event, Mark):
             if done := gradients.pop(event.name, None):
                 del alive[done]
                 closed.append(Free(done))
-            closed.append(event)
+            closed += [event] if unmarked.pop(event.name, False) else []
     return Chunk([*closed, *map(Free, alive), *(Mark("gradient", name) for name in unmarked)], kept)

@@ -119,7 +119,7 @@ class Loop:
 
     def _make_gradients(self) -> None:
         self.run.phase("backward")
-        for weight, name in self.names.items():
+        for weight, name in reversed(self.names.items()):
             if weight.grad is None:
                 weight.grad = torch.empty_like(weight)
                 self.run.label([weight.grad], "gradients", name)

@@ -41,5 +41,7 @@ def make_labels(maker: InputMaker, inputs: dict[str, Any], device: str) -> dict[
         return {"labels": zeros(*inputs["pixel_values"].shape[-2:])}
     if tokens is None or task.endswith("ForObjectDetection"):
         return {}
-    extra = {name: zeros() for name in ("next_sentence_label", "sentence_order_label") if name in maker.accepts}
+    extra: dict[str, Any] = {
+        name: zeros() for name in ("next_sentence_label", "sentence_order_label") if name in maker.accepts
+    }
     return {"labels": torch.zeros_like(tokens) if task.endswith("TokenClassification") else tokens.clone(), **extra}

@@ -52,7 +52,7 @@ class TransformersModel(EmptyModel):
         return module.get_base_model() if hasattr(module, "get_base_model") else module
 
     def build(self) -> nn.Module:
-        attention = self.settings[StepSettings].attention
+        attention: str | None = self.settings[StepSettings].attention
         if attention == "sdpa" and not self.model_class._supports_sdpa:
             raise InputError(f"--attention sdpa is not available for {self.model_class.__name__}. Use eager.")
         if attention == "flash":
