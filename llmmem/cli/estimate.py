@@ -9,8 +9,11 @@ from llmmem.cli.command import Command, print_json
 from llmmem.engine import estimate
 from llmmem.errors import InputError
 from llmmem.job import Job, make_job, naming_files
+from llmmem.planner.spelling import command_line
+from llmmem.planner.sweep import parse_axes, sweep
 from llmmem.plugins import plugins
 from llmmem.settings import CardSettings
+from llmmem.verdict import Verdict
 
 DOES_NOT_FIT = 3
 
@@ -35,23 +38,68 @@ def _add_arguments(job: str, parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", action="store_true", help="exit with 3 unless the verdict is `fits`")
     if job == "train":
         parser.add_argument("--layers", action="store_true", help="list the activations that each module keeps")
+    about = "a table with a row for each value, or for each combination when repeated"
+    parser.add_argument("--sweep", action="append", default=[], metavar="FLAG=a,b,c", help=about)
+    parser.add_argument("--csv", action="store_true", help="print the table of --sweep as CSV")
+    parser.add_argument("--html", metavar="FILE", help="also write the plots and tables as one page")
 
 
 def _run(job: str, arguments: argparse.Namespace) -> int:
+    if arguments.csv and (arguments.json or not arguments.sweep):
+        raise InputError("--csv is a form of --sweep's table. Give it with --sweep, and without --json.")
+    verdicts = _sweep(job, arguments) if arguments.sweep else [_estimate(job, arguments)]
+    return DOES_NOT_FIT if arguments.check and any(verdict != "fits" for verdict in verdicts) else 0
+
+
+def _require_card(job: Job) -> None:
+    card = job.settings[CardSettings]
+    if not card.gpu_memory and (card.gpu or "cpu").lower() == "cpu":
+        raise InputError("--check needs a card to check against: give --gpu or --gpu_memory.")
+
+
+def _estimate(job: str, arguments: argparse.Namespace) -> Verdict | None:
     from llmmem.report.estimate import estimate_report
-    from llmmem.report.terminal import show
+    from llmmem.report.terminal import printable, show
 
     asked = job_of(job, arguments)
-    card = asked.settings[CardSettings]
-    if arguments.check and not card.gpu_memory and (card.gpu or "cpu").lower() == "cpu":
-        raise InputError("--check needs a card to check against: give --gpu or --gpu_memory.")
+    if arguments.check:
+        _require_card(asked)
     with naming_files(asked.merged):
         result = estimate(asked)
+    model, values = flags.model_of(arguments), values_of(arguments)
+    if arguments.html is not None:
+        from llmmem.report.html import write_html
+
+        write_html(result, arguments.html, asked, command_line(job, model, values))
     if arguments.json:
         print_json(result.to_dict())
+        return result.verdict
+    show(estimate_report(result, getattr(arguments, "layers", False)))
+    if result.verdict == "oom" and not result.failure:
+        # Not through rich, which would break a long line and spoil the copy.
+        print(f"\nFor the ways to make it fit:\n  {printable(command_line(f'plan {job}', model, values))}")
+    return result.verdict
+
+
+def _sweep(job: str, arguments: argparse.Namespace) -> list[Verdict | None]:
+    from llmmem.report.progress import progress
+    from llmmem.report.sweep import sweep_csv, sweep_report
+    from llmmem.report.terminal import show
+
+    if getattr(arguments, "layers", False) or arguments.html is not None:
+        raise InputError("--layers and --html describe one estimate. Leave them out, or leave out --sweep.")
+    axes = parse_axes(job, arguments.sweep)
+    if arguments.check and not axes.keys() & {"gpu", "gpu_memory"}:
+        _require_card(job_of(job, arguments))
+    with progress() as say:
+        result = sweep(job, flags.model_of(arguments), values_of(arguments), axes, say)
+    if arguments.json:
+        print_json(result.to_dict())
+    elif arguments.csv:
+        print(sweep_csv(result), end="")
     else:
-        show(estimate_report(result, getattr(arguments, "layers", False)))
-    return DOES_NOT_FIT if arguments.check and result.verdict != "fits" else 0
+        show(sweep_report(result))
+    return [row.verdict for row in result.rows]
 
 
 JOBS = {

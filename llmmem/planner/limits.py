@@ -4,15 +4,14 @@ from dataclasses import dataclass, field
 
 from llmmem.errors import InputError
 from llmmem.estimate import Estimate
+from llmmem.planner.extrapolation import extrapolate
 from llmmem.planner.trials import Trials
-from llmmem.verdict import SPARE
 
 MOST_GPUS = 4096
 _LARGEST = 2**24
+_ENDLESS = 2**60
 _FASTEST_GROWTH = 4096
 _PATIENCE = 4  # estimates that may pass before the bracket must have halved
-# An engine that sizes its own pool says what that holds.
-_STATED = {"micro_batch_size": "max_concurrency", "sequence_length": "max_context_tokens"}
 
 
 @dataclass
@@ -85,11 +84,30 @@ class _Climb:
         else:
             self._high, self._limit.wall = count, None
 
+    def _guess(self) -> float | None:
+        name, found = self._limit.name, self._limit.found
+        value, last = next(reversed(found.items()))
+        guess = extrapolate(name, found, self._slack(value, last), last.gpu_memory_bytes or 0)
+        if len(found) > 1 or not last.uses_torch_allocator or not guess or not 1 <= guess < _LARGEST:
+            return guess
+        # One point gives a poor slope, and a scaled trace gives a second point for a fraction of the time.
+        far = int(guess)
+        sketch = self._trials.sketch({"gpu_memory": _ENDLESS}, far / value)
+        slack = sketch.device_bytes - sketch.peak_allocated_bytes
+        slack = min(slack, slack * (last.gpu_memory_bytes or 0) // sketch.device_bytes)
+        return extrapolate(name, {**found, far: sketch}, slack, last.gpu_memory_bytes or 0)
+
+    def _slack(self, value: int, last: Estimate) -> int:
+        """What an estimate wanted beyond its tensors. A full card gives up its cache, which hides that."""
+        if last.verdict != "fits" and last.uses_torch_allocator and len(self._limit.found) > 1:
+            last = self._trials.sketch({"gpu_memory": _ENDLESS, self._limit.name: value}, 1)
+        return last.device_bytes - last.peak_allocated_bytes
+
     def _next(self) -> int:
         low, high = self._low, self._high
         middle = min((low + high) // 2, max(8 * low, 1) if high > _LARGEST else high)
         self._widths.append(high - low)
-        guess = _extrapolate(self._limit)
+        guess = None if self._limit.wall else self._guess()
         is_slow = len(self._widths) > _PATIENCE and 2 * self._widths[-1] > self._widths[-1 - _PATIENCE]
         if guess is None or (is_slow and high * self._limit.step in self._limit.found):
             return middle
@@ -97,38 +115,8 @@ class _Climb:
         if low < count < high:
             return count
         # The allocator's slack is no straight line, so walk on from the end that the guess fell behind.
-        stride, self._stride = self._stride, self._stride * (2 if high - low < 64 else 4)
+        stride, self._stride = self._stride, 2 * self._stride
         return min(low + stride, middle) if count <= low else max(high - stride, middle)
-
-
-def _extrapolate(limit: Limit) -> float | None:
-    """Each phase's peak grows about linearly, and the first to fill the card sets the limit."""
-    value, last = next(reversed(limit.found.items()))
-    if (stated := last.details.get(_STATED[limit.name])) is not None:
-        return float(stated - (last.settings["new_tokens"] or 0) * (limit.name == "sequence_length"))
-    # Only a run that had room shows how much the allocator would take beyond its tensors.
-    roomy = [item for item in limit.found.values() if item.verdict == "fits"]
-    sample = roomy[-1] if roomy else last
-    slack = sample.device_bytes - (sample.peak_allocated_bytes if roomy else sample.peak_reserved_bytes)
-    room = (1 - SPARE) * (last.gpu_memory_bytes or 0) - slack
-    peaks = last.phase_peaks or {"": last.peak_allocated_bytes}
-    slopes = _slopes(limit, value, peaks)
-    return min((value + (room - peaks[phase]) / slope for phase, slope in slopes.items() if slope > 0), default=None)
-
-
-def _slopes(limit: Limit, value: int, peaks: dict[str, int]) -> dict[str, float]:
-    others = [other for other in limit.found if other != value]
-    if not others:
-        last = limit.found[value]
-        grows = max(sum(last.layers.values()), last.breakdown["activations"] + last.breakdown["kv_cache"])
-        return dict.fromkeys(peaks, grows / value)
-    # Rounding swamps the slope between close neighbours.
-    other = min(others, key=lambda other: (abs(other - value) < value / 50, abs(other - value)))
-    before = limit.found[other]
-    return {
-        phase: (peak - before.phase_peaks.get(phase, before.peak_allocated_bytes)) / (value - other)
-        for phase, peak in peaks.items()
-    }
 
 
 def fewest_gpus(trials: Trials) -> Limit:

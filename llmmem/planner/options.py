@@ -13,6 +13,7 @@ from llmmem.layout import Layout
 from llmmem.planner.remedy import Cost, Remedy
 from llmmem.planner.result import Option, Step
 from llmmem.planner.spelling import as_flags
+from llmmem.planner.traces import in_the_step
 from llmmem.planner.trials import Changes, Trials
 from llmmem.plugins import plugins
 from llmmem.verdict import SPARE
@@ -21,9 +22,11 @@ Mix = tuple[Remedy, ...]
 
 COSTS: tuple[Cost, ...] = get_args(Cost)
 _OPTIONS_OF_A_COST = 3
-_TRACES_FOR_AN_OPTION = 3
+_TRACES_FOR_THE_FIRST = 4
 _ESTIMATES_FOR_AN_OPTION = 8
 _MOST_MIXES = 20_000
+_MOST_LOOKED_AT = 200
+_LIKELY = 0.85  # of the room, since a guess errs low
 _STEPS = "gradient_accumulation_steps"
 
 _EXPANDABLE = Remedy(
@@ -49,7 +52,10 @@ class Search:
         self._remedies = sorted((item for item in offered if not self._fixed_in(item)), key=_order)
         self._tried: dict[frozenset[Remedy], Estimate] = {frozenset(): self.base}
         self._refused: list[frozenset[Remedy]] = []
-        self._fitting: list[frozenset[Remedy]] = []
+        self._fitting: list[Mix] = []
+        self._traced = [in_the_step(start)]
+        self._spent: Counter[str] = Counter()
+        self._room = (1 - SPARE) * (self.base.gpu_memory_bytes or 0)
 
     def _offered(self) -> list[Remedy]:
         lists = plugins().hook.llmmem_remedies(model=self._trials.prepared(self._start), estimate=self.base)
@@ -66,52 +72,66 @@ class Search:
         if self.base.verdict == "fits":
             yield self._option(())
             return
-        shown: list[Remedy] = []
         for index, lead in enumerate(self._remedies):
-            is_full = Counter(item.cost for item in shown)[lead.cost] >= _OPTIONS_OF_A_COST
-            if lead.cost not in costs or is_full or any(item.name == lead.name for item in shown):
+            alike = [mix[0].name for mix in self._fitting if mix[0].cost == lead.cost]
+            if lead.cost not in costs or len(alike) >= _OPTIONS_OF_A_COST or lead.name in alike:
                 continue
-            if mix := self._led_by(lead, self._remedies[:index]):
-                shown.append(lead)
-                self._fitting.append(frozenset(mix))
+            # The first option deserves a search. Each later one gets one new trace, and a third of its cost none.
+            allowance = _TRACES_FOR_THE_FIRST if not self._fitting else int(len(alike) < 2) - self._spent[lead.name]
+            if mix := self._led_by(lead, self._remedies[:index], allowance):
+                self._fitting.append(mix)
                 yield self._option(mix)
 
     def least_bytes(self) -> float:
         """What the leanest mix might need."""
         return min(self._guess(mix) for mix in islice(_mixes((), self._remedies[::-1]), _MOST_MIXES))
 
-    def _led_by(self, lead: Remedy, cheaper: list[Remedy]) -> Mix | None:
+    def _led_by(self, lead: Remedy, cheaper: list[Remedy], traces: int) -> Mix | None:
         mixes = sorted(islice(_mixes((lead,), cheaper[::-1]), _MOST_MIXES), key=_price)
-        traces, estimates = self._trials.traces.count, 0
-        while mixes := [mix for mix in mixes if self._is_hopeful(mix)]:
-            is_spent = self._trials.traces.count - traces >= _TRACES_FOR_AN_OPTION
-            is_last = is_spent or estimates >= _ESTIMATES_FOR_AN_OPTION
-            # When the cheap mixes keep falling short, the leanest settles whether any would do.
-            mix = min(reversed(mixes), key=self._guess) if is_last else mixes[0]
+        estimates = _ESTIMATES_FOR_AN_OPTION * (1 if self._fitting or self.base.uses_torch_allocator else 3)
+        while estimates and (mixes := [mix for mix in mixes if self._is_hopeful(mix)]):
+            mix = self._choose(mixes, traces, estimates)
+            if mix is None:
+                break
+            is_new = not self._is_traced(mix)
             estimate = self._trials.attempt(self._changes(mix))
             if estimate is None:
                 self._refused.append(frozenset(mix))
                 continue
             self._tried[frozenset(mix)] = estimate
+            self._traced.append(in_the_step(self._changes(mix)))
+            self._spent[lead.name] += is_new
             if estimate.verdict == "fits":
                 return mix
-            if is_last:
-                break
-            estimates += 1
+            traces, estimates = traces - is_new, estimates - 1
         return None
+
+    def _choose(self, mixes: list[Mix], traces: int, estimates: int) -> Mix | None:
+        """The cheapest, while there is time to be wrong; then one that is likely to fit."""
+        if traces < 1:
+            return next(filter(self._is_traced, islice(mixes, _MOST_LOOKED_AT)), None)
+        if estimates > 1 and (traces > 1 or self._is_traced(mixes[0])):
+            return mixes[0]
+        likely = (mix for mix in mixes if self._fitting and self._guess(mix) <= _LIKELY * self._room)
+        return next(likely, None) or min(mixes, key=self._guess)
+
+    def _is_traced(self, mix: Mix) -> bool:
+        return in_the_step(self._changes(mix)) in self._traced
 
     def _is_hopeful(self, mix: Mix) -> bool:
         members = frozenset(mix)
-        if members in self._tried or any(known <= members for known in (*self._fitting, *self._refused)):
+        if members in self._tried or any(known <= members for known in self._refused):
             return False
-        return self._guess(mix) <= (1 - SPARE) * (self.base.gpu_memory_bytes or 0)
+        if any(_merged(known).items() <= _merged(mix).items() for known in self._fitting):
+            return False  # a part of it would do
+        return self._guess(mix) <= self._room
 
     def _guess(self, mix: Mix) -> float:
         members = frozenset(mix)
         return max(_at_best(estimate, members - part) for part, estimate in self._tried.items() if part <= members)
 
     def _changes(self, mix: Mix) -> dict[str, Any]:
-        changes = {**self._start, **{name: value for item in reversed(mix) for name, value in item.changes.items()}}
+        changes = {**self._start, **_merged(mix)}
         return changes | self._same_samples(changes)
 
     def _same_samples(self, changes: Changes) -> dict[str, int]:
@@ -126,7 +146,11 @@ class Search:
 
     def _option(self, mix: Mix) -> Option:
         estimate, changes = self._tried[frozenset(mix)], self._changes(mix)
-        dialects = [*self._trials.formats, estimate.settings.get("framework") or estimate.settings.get("engine"), "*"]
+        dialects = [
+            *self._trials.formats,
+            estimate.settings.get("framework") or estimate.settings.get("engine", ""),
+            "*",
+        ]
         cost = mix[0].cost if mix else "nothing"
         return Option(
             name=" + ".join(remedy.name for remedy in mix) or "no other change",
@@ -143,6 +167,10 @@ class Search:
             gpu=estimate.gpu,
             num_gpus=estimate.settings["num_gpus"],
         )
+
+
+def _merged(mix: Mix) -> dict[str, Any]:
+    return {name: value for remedy in reversed(mix) for name, value in remedy.changes.items()}
 
 
 def _order(remedy: Remedy) -> tuple[int, float]:
@@ -169,7 +197,7 @@ def _at_best(estimate: Estimate, remedies: frozenset[Remedy]) -> float:
     """The least that the card could hold with these added: at today's peak, or when backward begins."""
     if any(remedy.leaves is None for remedy in remedies):
         return 0
-    leaves: list[Any] = [remedy.leaves for remedy in remedies]
+    leaves = [remedy.leaves or {} for remedy in remedies]
     peak = estimate.breakdown
     backward = {name: peak[name] for name in ("weights", "optimizer")} | {"activations": sum(estimate.layers.values())}
     tensors = max(
@@ -180,6 +208,6 @@ def _at_best(estimate: Estimate, remedies: frozenset[Remedy]) -> float:
     return float(outside + tensors - sum(remedy.frees for remedy in remedies))
 
 
-def _lines(remedy: Remedy, dialects: Sequence[str | None], estimate: Estimate) -> list[str]:
+def _lines(remedy: Remedy, dialects: Sequence[str], estimate: Estimate) -> list[str]:
     text = next((remedy.lines[name] for name in dialects if name in remedy.lines), "")
     return Template(text).safe_substitute(estimate.settings).splitlines()

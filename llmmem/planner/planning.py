@@ -84,8 +84,8 @@ def _describing(estimate: Estimate) -> Plan:
 
 def _at_limit(trials: Trials, limit: Limit) -> Plan:
     """When no value fits, go on to the ways to fit: at the least batch, or else at what was given."""
-    start = {limit.name: 1} if limit.name == "micro_batch_size" and 1 in limit.found else {}
-    start = start if trials.estimate({}).settings[limit.name] != 1 else {}
+    was_lowered = limit.name == "micro_batch_size" and 1 in limit.found and len(limit.found) > 1
+    start = {limit.name: 1} if was_lowered else {}
     result = _describing(limit.found[limit.best] if limit.best else trials.estimate(start))
     points = {
         value: Point(value, found.verdict, found.device_bytes, found.headroom_bytes)

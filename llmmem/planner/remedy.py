@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from llmmem.timeline import Category
-
 Cost = Literal["nothing", "time", "result"]
 
 
@@ -24,9 +22,9 @@ class Remedy:
     lines: Mapping[str, str] = field(default_factory=dict)
     """What to paste, by config format (`axolotl`), `--framework` or `--engine`; `*` is for any.
     `$name` stands for that setting's value in the whole option."""
-    leaves: Mapping[Category, float] | None = None
-    """At best, the share of each category that remains; all, of one not named. It spares hopeless estimates, so
-    err low. With None, the remedy is always tried."""
+    leaves: Mapping[str, float] | None = None
+    """At best, the share of each category of the breakdown that remains; all, of one not named. It spares hopeless
+    estimates, so err low. With None, the remedy is always tried."""
     frees: int = 0
     """At best, the bytes that it saves beyond that."""
     excludes: tuple[str, ...] = ()

@@ -1,6 +1,7 @@
 """One trace for all the candidates that differ only in how its timeline is rewritten, or in the card's size."""
 
 from collections import deque
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,10 @@ from llmmem.hardware import Hardware
 from llmmem.layers import Failure
 from llmmem.model import EmptyModel
 from llmmem.plugins import plugins
-from llmmem.timeline import Allocation, Event, Free
+from llmmem.timeline import Allocation, Event, Free, Mark
 
 _KEPT = 8
+_GROWING = ("activations", "temporary", "kv_cache")
 # These reach a step only through the weights' records and the autocast dtype, which are compared apart.
 _AFTER_THE_STEP = {
     *("num_gpus", "gpus_per_node", "dp", "pp", "zero_stage", "fsdp", "offload"),
@@ -38,7 +40,7 @@ class SharedTraces:
         self._kept: deque[_Trace] = deque(maxlen=_KEPT)
         # Another party's plugin could read any setting while it changes or runs the model.
         others = (item for item in plugins().installed if item.distribution != "llmmem")
-        self._may_share = not any({"llmmem_prepare", "llmmem_step"} & {*item.hooks} for item in others)
+        self.may_share = not any({"llmmem_prepare", "llmmem_step"} & {*item.hooks} for item in others)
 
     def __call__(self, job: str, model: EmptyModel, hardware: Hardware) -> tuple[list[Event], Failure | None]:
         key = self._key(model, hardware)
@@ -53,6 +55,23 @@ class SharedTraces:
             model.assume(sentence)
         return _copied(found.events), found.failure
 
+    def scaled(self, factor: float) -> engine.Tracer:
+        """A rough stand-in for a new trace: the last one, with the tensors that hold samples `factor` times larger."""
+
+        def tracer(job: str, model: EmptyModel, hardware: Hardware) -> tuple[list[Event], Failure | None]:
+            last = self._kept[-1]
+            model.resolved |= last.resolved
+            events, phase = _copied(last.events), ""
+            shapes = {shape for weight in model.weights for shape in (weight.shape, weight.shape[::-1])}
+            for event in events:
+                if isinstance(event, Mark) and event.kind == "phase":
+                    phase = event.name
+                elif isinstance(event, Allocation) and event.category in _GROWING and phase != "optimizer":
+                    event.bytes = event.bytes if event.shape in shapes else round(event.bytes * factor)
+            return events, last.failure
+
+        return tracer
+
     def _trace(self, key: object, job: str, model: EmptyModel, hardware: Hardware) -> _Trace:
         self.count += 1
         before, said = dict(model.resolved), len(model.assumptions)
@@ -62,14 +81,15 @@ class SharedTraces:
 
     def _key(self, model: EmptyModel, hardware: Hardware) -> object:
         given = model.settings.to_dict()
-        if not self._may_share:
+        if not self.may_share:
             return given
-        steps = [
-            {name: value for name, value in values.items() if name not in _AFTER_THE_STEP}
-            for values in (given, given | model.resolved)
-        ]
         kernels = hardware.is_cpu, hardware.gpu and (hardware.gpu.vendor, hardware.gpu.capability)
-        return steps, kernels, list(model.weights)
+        return in_the_step(given), in_the_step(given | model.resolved), kernels, list(model.weights)
+
+
+def in_the_step(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings whose change takes a new trace."""
+    return {name: value for name, value in settings.items() if name not in _AFTER_THE_STEP}
 
 
 def _copied(events: list[Event]) -> list[Event]:

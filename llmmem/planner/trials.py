@@ -37,6 +37,9 @@ class Trials:
         self._piped = _saved_from_stdin() if isinstance(model, str) and model == "-" else None
         self.traces = SharedTraces()
         self.estimates: dict[str, Estimate] = {}
+        self.expected: int | None = None
+        """How many estimates there will be, when that is known."""
+        self._begun = 0
 
     @property
     def formats(self) -> list[str]:
@@ -56,12 +59,17 @@ class Trials:
     def estimate(self, changes: Changes) -> Estimate:
         key = repr(sorted(changes.items()))
         if key not in self.estimates:
-            if self._progress:
-                self._progress(f"Estimate {len(self.estimates) + 1}: {as_flags(changes) or 'as given'}")
+            self._announce(changes)
             job = self.job(changes)
             with naming_files(job.merged):
                 self.estimates[key] = estimate(job, self.traces)
         return self.estimates[key]
+
+    def _announce(self, changes: Changes) -> None:
+        self._begun += 1
+        if self._progress:
+            total = f" of {self.expected}" if self.expected else ""
+            self._progress(f"Estimate {self._begun}{total}: {as_flags(changes) or 'as given'}")
 
     def attempt(self, changes: Changes) -> Estimate | None:
         """None if the model, the card or another setting rules these changes out."""
@@ -69,6 +77,10 @@ class Trials:
             return self.estimate(changes)
         except InputError:
             return None
+
+    def sketch(self, changes: Changes, factor: float) -> Estimate:
+        """Scale the last trace in place of making a new one. It may guide a search, but never answer it."""
+        return estimate(self.job(changes), self.traces.scaled(factor))
 
     def prepared(self, changes: Changes) -> EmptyModel:
         job = self.job(changes)
@@ -86,7 +98,7 @@ def _read_once(kind: str, config: Any) -> list[Any]:
 
 def _saved_from_stdin() -> tempfile.TemporaryDirectory[str]:
     """Standard input can be read only once."""
-    config = open_source("-", ModelSettings()).config()
+    config = open_source("-", ModelSettings.model_validate({})).config()
     folder = tempfile.TemporaryDirectory()
     Path(folder.name, "config.json").write_text(json.dumps(config))
     return folder

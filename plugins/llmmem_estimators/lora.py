@@ -137,7 +137,8 @@ def llmmem_remedies(model: EmptyModel, estimate: Estimate) -> list[Remedy]:
             "llamafactory": f"finetuning_type: lora\nlora_rank: {rank}\nlora_target: all",
             "torchtune": f"model:\n  lora_rank: {rank}  # in a LoRA recipe",
         },
-        leaves={"gradients": 0, "optimizer": 0, "communication": 0, "temporary": 0},
+        # Each adapter keeps its input, in fp32.
+        leaves={"activations": 1.3, "gradients": 0, "optimizer": 0, "communication": 0, "temporary": 0},
         excludes=("tp", "pp"),
     )
     return [remedy]

@@ -223,6 +223,7 @@ def _remedy(ranks: int, share: float) -> Remedy:
             "torchtune": f"tensor_parallel_dim: {ranks}\ngradient_accumulation_steps: {steps}",
             "vllm": f"--tensor-parallel-size {ranks}",
         },
-        leaves={"weights": share, "gradients": share, "optimizer": share, "activations": share}
+        leaves={"weights": share, "gradients": share, "optimizer": share}
+        | {"activations": 0.3 + 0.7 * share}  # what lies between the layers stays whole
         | {"communication": share, "temporary": 0, "kv_cache": 0},
     )

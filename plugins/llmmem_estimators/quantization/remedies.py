@@ -57,6 +57,7 @@ def _qlora(estimate: Estimate, share: float) -> Iterator[Remedy]:
             "llamafactory": "quantization_bit: 4" + ("" if rank else f"\nfinetuning_type: lora\nlora_rank: {_RANK}"),
             "torchtune": "model:\n  quantize_base: true  # in a LoRA recipe",
         },
-        leaves={"weights": share, "gradients": 0, "optimizer": 0, "communication": 0, "temporary": 0},
+        leaves={"weights": share, "activations": 1 if rank else 1.3}  # each adapter keeps its input, in fp32
+        | {"gradients": 0, "optimizer": 0, "communication": 0, "temporary": 0},
         excludes=("lora_rank", "tp", "pp"),
     )

@@ -4,19 +4,21 @@ from collections.abc import Iterator
 
 from llmmem import Estimate, Remedy
 
-_HIGHER_SHARE = 0.94  # more leaves too little for the CUDA graphs and the context
+_SHARES = (0.94, 0.8, 0.65)  # more leaves too little for the CUDA graphs and the context
 _FEWEST_SEQUENCES = 16
 
 
 def remedies(estimate: Estimate) -> Iterator[Remedy]:
     settings = estimate.settings
-    if settings["gpu_memory_utilization"] < _HIGHER_SHARE:
+    for share in _SHARES:
+        change = share - settings["gpu_memory_utilization"]
         yield Remedy(
-            "a larger share of the card",
-            {"gpu_memory_utilization": _HIGHER_SHARE},
+            f"a {'larger' if change > 0 else 'smaller'} share of the card",
+            {"gpu_memory_utilization": share},
             "nothing",
-            "Less is left for other programs.",
-            lines={"vllm": f"--gpu-memory-utilization {_HIGHER_SHARE}"},
+            "Less is left for other programs." if change > 0 else "The graphs and NCCL need room beside the pool.",
+            price=10 * abs(change),
+            lines={"vllm": f"--gpu-memory-utilization {share}"},
             leaves={"kv_cache": 0},
         )
     if (requests := max(settings["micro_batch_size"], _FEWEST_SEQUENCES)) < settings["max_num_seqs"]:

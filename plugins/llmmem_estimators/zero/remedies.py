@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
 from llmmem import Estimate, Remedy
 
-_SHARDED: tuple[Any, ...] = ("optimizer", "gradients", "weights")  # each stage adds one
+_SHARDED = ("optimizer", "gradients", "weights")  # each stage adds one
 _PRICES = {1: 1, 2: 2, 3: 5}
 _NOTES = {
     1: "The optimizer's state is sharded, for about the traffic of DDP.",
