@@ -10,6 +10,7 @@ from llmmem.job import Job
 from llmmem.plugins import plugins
 
 _FACTORS = (0.25, 4, 16, 64)
+_UNTRACED_FACTORS = (0.25, 2, 3, 4, 8, 16, 32, 64)  # cheaper, and a fixed pool puts a corner in the curve
 _LONGEST = 2**17
 
 
@@ -25,7 +26,8 @@ def at_other_lengths(job: Job, result: Estimate) -> list[Estimate]:
     if tokens is None:
         return []
     found = [result]
-    for length in (round(tokens * factor) for factor in _FACTORS):
+    factors = _FACTORS if result.method == "trace" else _UNTRACED_FACTORS
+    for length in (round(tokens * factor) for factor in factors):
         if length > tokens and (length > _LONGEST or any(item.verdict == "oom" for item in found)):
             break
         with suppress(InputError):

@@ -9,6 +9,8 @@ body { font-family: system-ui, sans-serif; max-width: 60rem; margin: 1.5rem auto
 STYLE = """
 .report { font-size: 14px; line-height: 1.45; overflow-wrap: anywhere; }
 .report h2.heading { font-size: 20px; font-weight: 600; margin: 0 0 12px; }
+.report h2 small { font-size: 14px; font-weight: 400; }
+.report summary { cursor: pointer; font-weight: 600; }
 .report h3 { font-size: 15px; font-weight: 600; margin: 16px 0 4px; }
 .report p { margin: 6px 0; }
 .report .note { opacity: .75; }

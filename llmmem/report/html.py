@@ -19,6 +19,7 @@ from llmmem.planner.result import Plan
 from llmmem.report import assets, plots
 from llmmem.report.counts import flops_report, params_report
 from llmmem.report.estimate import estimate_report
+from llmmem.report.folding import fold
 from llmmem.report.markup import as_html, sections, words
 from llmmem.report.plan import plan_report
 from llmmem.report.summary import summary_report
@@ -94,15 +95,22 @@ def _body(result: Result, context: str) -> str:
     if isinstance(result, Summary):
         heading, layers, totals, *rest = sections(summary_report(result))
         sizes = _plot("sizes", "Sizes", plots.treemap(result))
-        return _heading(heading) + as_html(totals) + sizes + "".join(map(as_html, [layers, *rest]))
+        deepest = sections(summary_report(result, depth=len(result.layers)))[1]
+        more = "" if _is_whole(result) else f"<details><summary>Every level</summary>{as_html(deepest)}</details>"
+        return _heading(heading) + as_html(totals) + sizes + as_html(layers) + more + "".join(map(as_html, rest))
     if isinstance(result, Parameters | Flops):
         heading, *rest = sections(params_report(result) if isinstance(result, Parameters) else flops_report(result))
         return _heading(heading) + "".join(map(as_html, rest))
     return f"<pre>{escape(str(result))}</pre>"
 
 
+def _is_whole(summary: Summary) -> bool:
+    return len(fold(summary.layers)) == len(fold(summary.layers, len(summary.layers)))
+
+
 def _heading(section: list[RenderableType]) -> str:
-    return f'<h2 class="heading">{words(section[0])}</h2>{as_html(section[1:])}'
+    name, bracket, about = words(section[0]).partition(" (")
+    return f'<h2 class="heading">{name}<small>{bracket}{about}</small></h2>{as_html(section[1:])}'
 
 
 def _with_verdict(result: Estimate | Plan, report: list[RenderableType], plotted: str) -> str:

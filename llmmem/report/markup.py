@@ -27,8 +27,11 @@ def words(item: RenderableType) -> str:
 
 def _paragraph(item: RenderableType) -> str:
     style = str(item.style) if isinstance(item, Text) else ""
+    if "cyan" in style:  # lines of code
+        return f"<pre>{escape(str(item).removeprefix('    '))}</pre>"
     if "bold" in style:
-        return f"<h3>{words(item)}</h3>"
+        title, stop, rest = words(item).partition("). ")
+        return f"<h3>{title}{stop[:1]}</h3>" + (f"<p>{rest}</p>" if rest else "")
     return f'<p class="{"note" if "dim" in style else ""}">{words(item)}</p>'
 
 

@@ -49,7 +49,7 @@ def breakdown(estimate: Estimate) -> Figure:
 
 def _bars(parts: Sequence[tuple[str, int, str]], limit: int | None = None) -> Figure:
     names, sizes, colours = zip(*parts, strict=True)
-    bars = {"type": "bar", "orientation": "h", "x": sizes, "y": names, "marker": {"color": colours}}
+    bars: dict[str, Any] = {"type": "bar", "orientation": "h", "x": sizes, "y": names, "marker": {"color": colours}}
     bars |= {
         "text": [format_bytes(size) for size in sizes],
         "textposition": "outside",
@@ -140,7 +140,7 @@ def stages(estimate: Estimate) -> Figure | None:
         return None
     unit, suffix = _unit(estimate.device_bytes)
     parts = {_label(name): (_COLOURS[name], [rank.breakdown.get(name, 0) for rank in ranks]) for name in CATEGORIES}
-    parts["cache and context"] = _GREY, [rank.device_bytes - rank.peak_allocated_bytes for rank in ranks]
+    parts["overhead"] = _GREY, [rank.device_bytes - rank.peak_allocated_bytes for rank in ranks]
     xs = list(range(len(ranks)))
     data = [
         {"type": "bar", "name": name, "x": xs, "y": [size / unit for size in sizes], "marker": {"color": colour}}
@@ -190,4 +190,5 @@ def treemap(summary: Summary) -> Figure | None:
         "hovertext": [escape(f"{layer.name} {layer.type}", quote=False) for layer in layers],
     }
     options = {"type": "treemap", "branchvalues": "total", "maxdepth": 4, "hoverinfo": "text", "textinfo": "label+text"}
+    options["insidetextfont"] = {"color": "#fff"}
     return {"data": [tiles | options], "layout": {"height": 380, "treemapcolorway": _PALETTE, "margin": {"t": 24}}}

@@ -36,12 +36,8 @@ def confine(guest: Visitor, also_readable: Iterable[str] = ()) -> None:
 
 def _installed() -> list[str]:
     """Python's own folders, and those of imported packages, which may be installed in place."""
-    packages = [module for name, module in list(sys.modules.items()) if "." not in name]
-    own = [
-        os.path.dirname(file)
-        for module in packages
-        if str(file := vars(module).get("__file__")).endswith("__init__.py")
-    ]
+    files = [str(getattr(module, "__file__", "")) for name, module in list(sys.modules.items()) if "." not in name]
+    own = [os.path.dirname(file) for file in files if file.endswith("__init__.py")]
     return [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), *own]
 
 

@@ -45,7 +45,8 @@ step on it, and replays its allocations through a model of CUDA's allocator. It 
 
 
 def build_page(limits: Limits) -> gr.Blocks:
-    with gr.Blocks(title="llmmem", analytics_enabled=False, fill_width=True) as page:
+    page = gr.Blocks(title="llmmem", analytics_enabled=False, fill_width=True)
+    with page:
         gr.HTML(_HEADER, elem_id="header", js_on_load=None)
         with gr.Row(elem_id="examples"):
             examples = {name: gr.Button(name, size="sm", min_width=0, scale=0) for name in EXAMPLES}
@@ -98,7 +99,7 @@ def _other_settings() -> dict[str, Any]:
     for field in sorted(form_fields().values(), key=lambda field: not field.is_shape):
         if field.name not in _COMMON:
             sections[field.section.partition(",")[0]].append(field)
-    controls = {}
+    controls: dict[str, Any] = {}
     for title, fields in sections.items():
         with gr.Accordion(_capitalized(title), open=False, elem_classes=_shown_for(fields)):
             controls |= {field.name: _control(field, field.name, field.help) for field in fields}

@@ -27,7 +27,7 @@ class Question(BaseModel):
     want: Literal["answer", "fill", "context"] = "answer"
     """The result; the form's values for a model or config; or the plot against context length, which is slower."""
     tab: Literal["summary", "train", "infer", "plan", "params", "flops"] = "train"
-    model: str = Field("", max_length=1000)
+    model: str = Field(default="", max_length=1000)
     pasted_model: str = ""
     """The text that the model `config.json` stands for."""
     config: str = ""
@@ -36,7 +36,7 @@ class Question(BaseModel):
     """As the form shows them. One that is left out is as the config has it."""
     plan_job: Literal["train", "infer"] = "train"
     goal: Literal["changes", "batch", "length", "gpus"] = "changes"
-    token: str = Field("", repr=False, max_length=1000)
+    token: str = Field(default="", repr=False, max_length=1000)
 
     @property
     def command(self) -> str:

@@ -20,6 +20,11 @@ window.llmmem = (() => {
     asked: "", request: null, timer: null, reveal: false,
   };
 
+  // Plotly is large, and the form should not wait for it.
+  const plotly = new Promise((onload) => {
+    document.head.append(Object.assign(document.createElement("script"), { src: "plotly.js", onload }));
+  });
+
   async function post(question, signal) {
     try {
       const headers = { "Content-Type": "application/json" };
@@ -62,7 +67,7 @@ window.llmmem = (() => {
     const signal = stopAsking();
     state.asked = JSON.stringify(question);
     showStatus("working", question.tab === "plan" ? "Trying settings…" : "Building and tracing the model…");
-    const reply = await post(question, signal);
+    const [reply] = await Promise.all([post(question, signal), plotly]);
     if (signal.aborted) return;
     showHtml(byId("result"), reply.html ?? "");
     showStatus(reply.error ? "error" : "", reply.error ?? "");

@@ -77,7 +77,8 @@ def _app(workers: Workers, limits: Limits, is_public: bool) -> FastAPI:
         primary_hue="blue", spacing_size="sm", font=["system-ui", "sans-serif"], font_mono=["monospace"]
     )
     looks = {"theme": theme, "css": STYLE + assets.STYLE, "head": _head(), "footer_links": []}
-    return gr.mount_gradio_app(app, build_page(limits), "", ssr_mode=False, run_history=False, pwa=False, **looks)
+    gr.mount_gradio_app(app, build_page(limits), "", ssr_mode=False, run_history=False, pwa=False, **looks)
+    return app
 
 
 def _head() -> str:
@@ -86,7 +87,7 @@ def _head() -> str:
         for name, item in form_fields().items()
     }
     constants = f"const FIELDS = {json.dumps(fields)}, MOST_BYTES = {MOST_BYTES // 2};"
-    return f'<script src="plotly.js"></script><script>{constants}{assets.SCRIPT}{SCRIPT}</script>'
+    return f"<script>{constants}{assets.SCRIPT}{SCRIPT}</script>"
 
 
 def _refusal(status: int, message: str) -> Response:
@@ -130,7 +131,7 @@ class _Gate:
             await send(message)
 
         if scope["type"] == "lifespan" or _is_allowed(scope.get("method"), scope["path"]):
-            await self._app(scope | {"query_string": b""} if scope["type"] == "http" else scope, receive, with_policy)
+            await self._app({**scope, "query_string": b""}, receive, with_policy)  # Gradio reads deep links from it
         elif scope["type"] == "http":
             await _refusal(404, "There is no such page.")(scope, receive, send)
 

@@ -21,6 +21,8 @@ body:not([data-tab=plan]) .for-plan { display: none; }
 #tabs .tab-wrapper { margin-bottom: 0; padding-bottom: 0; }
 #columns { gap: 24px; }
 #form { gap: 6px; }
+#common .form { display: grid; grid-template-columns: 1fr 1fr; }
+#common .setting { min-width: 0 !important; }
 #form input[role] { padding-right: 22px; }
 #config textarea { font-family: ui-monospace, monospace; font-size: 12px; }
 #status { scroll-margin: 12px; }
@@ -33,6 +35,6 @@ body:not([data-tab=plan]) .for-plan { display: none; }
 #result .welcome { padding: 48px 24px; text-align: center; opacity: .8; }
 #limits p { font-size: 12px; opacity: .7; text-align: center; }
 @media (prefers-reduced-motion: reduce) { #status.working { animation: none; } }
-@media (max-width: 520px) { #tabs button { padding: 0 5px; font-size: 13px; } }
+@media (max-width: 520px) { #tabs button { padding: 0 4px; font-size: 12px; } }
 """
 )
