@@ -1,6 +1,7 @@
 """Finding a table's header, and the column that holds the samples."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +16,14 @@ ENDINGS = {
 }
 _TEXT_NAMES = re.compile(r"(text|sentence|prompt|content|review|question|document|body|message|comment|caption)s?")
 _PATH_NAMES = re.compile(r"(image|img|audio|file|path)(_?(path|name|file))?s?")
+_OTHER_NAMES = re.compile(r"(.*_)?(id|label|class|target|category|index|split|date)s?")
 _NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?%?")
 _WORDS_IN_A_NAME = 3
 
 
 def folded(name: object) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).replace("\ufeff", "").strip().casefold())
+    text = unicodedata.normalize("NFKC", str(name)).replace("\ufeff", "")
+    return re.sub(r"[\s_-]+", "_", text.strip().casefold())
 
 
 def is_usual_name(name: object) -> bool:
@@ -43,7 +46,9 @@ def header_position(rows: Sequence[Row], column: str | None, file: str) -> int:
     known = [at for at, row in enumerate(rows) if any(map(is_usual_name, row))]
     full = next(at for at, row in enumerate(rows) if counts[at] + is_blank(row[0]) >= usual)
     if named:
-        return named[0]
+        return full if full in named else named[0]
+    if full in known and usual > 1:
+        return full
     if known and (known[0] <= full or usual == 1 or _looks_like_title(rows[full])):
         return known[0]
     if column is None and any(map(_looks_like_data, rows[full])):
@@ -98,7 +103,8 @@ def choose_column(
 
 
 def _plausible(names: Sequence[str], cells: list[list[Any]], kinds: Sequence[str]) -> list[int]:
-    columns = [at for at, name in enumerate(names) if folded(name) != "split" and cells[at]]
+    columns = [at for at, name in enumerate(names) if cells[at] or is_usual_name(name)]
+    columns = [at for at in columns if not _OTHER_NAMES.fullmatch(folded(names[at]))]
     takes = [at for at in columns if kind_of(cells[at]) in kinds]
     words = [at for at in takes if any(isinstance(cell, str) and not _NUMBER.fullmatch(cell) for cell in cells[at])]
     likely = [
@@ -106,7 +112,7 @@ def _plausible(names: Sequence[str], cells: list[list[Any]], kinds: Sequence[str
         for at in takes
         if kind_of(cells[at]) != "text" or _TEXT_NAMES.fullmatch(folded(names[at])) or _is_prose(cells[at])
     ]
-    return likely or words or (takes if len(columns) == 1 else [])
+    return likely or words or (takes if len(names) == 1 else [])
 
 
 def _is_prose(cells: list[Any]) -> bool:

@@ -82,7 +82,7 @@ def open_dataset(options: ActivationSettings, kinds: Sequence[str], warn: Callab
         except OSError as error:
             raise InputError(f"Reading {path} failed: {error}. Check it, and the space in TMPDIR.") from error
         if not dataset.count:
-            where = "" if options.split == "full" else f" in the {options.split} split"
+            where = "" if options.split == "full" or dataset.column is None else f" in the {options.split} split"
             raise InputError(f"{path} has no rows{where}. Check the file{', or use --split full' if where else ''}.")
         yield dataset
 
@@ -124,6 +124,8 @@ def _table(
     names = ["" if name is None else str(name) for name in first[start]]
     at, dataset.kind = columns.choose_column(names, first[start + 1 :], options.column, kinds, str(path))
     dataset.column = names[at]
+    if options.column is None and len(names) > 1 and not columns.is_usual_name(names[at]):
+        warn(f"The samples are taken from the column {names[at]}; --column changes that.")
     split = _split_column(names, options, path)
     for number, row in enumerate(chain(first[start + 1 :], rows), 1):
         where = f"Row {number} of {path}"
@@ -171,7 +173,7 @@ def _split_column(names: list[str], options: ActivationSettings, path: Path) -> 
 
 
 def _split_of(cell: object, where: str) -> str:
-    name = re.sub(r"[.,]0+$", "", folded(cell))
+    name = re.sub(r"[.,]0*$", "", folded(cell))
     if name not in SPLITS:
         raise InputError(f"{where} has the split {cell!r}. It takes training, validation or test; or 0, 1 or 2.")
     return SPLITS[name]

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import TextIO
 
@@ -37,7 +37,9 @@ def _encoding_of(path: Path, warn: Callable[[str], None]) -> str:
         try:
             while chunk := stream.read(MIB):
                 if b"\0" in chunk:
-                    raise InputError(f"{path} is not text. Name its format with --data_format, or its --encoding.")
+                    raise InputError(
+                        f"{path} holds null bytes, as text does not. Give its --data_format or --encoding."
+                    )
                 seen_utf8 |= not decoder.decode(chunk).isascii()
                 line += chunk.count(b"\n")
             decoder.decode(b"", final=True)
@@ -73,8 +75,9 @@ def delimited_rows(stream: TextIO, usual: str) -> Iterator[list[str]]:
 
 
 def _separator(lines: list[str], usual: str) -> str:
-    first = next((line for line in lines if line.strip()), "")
-    if is_usual_name(first.strip().strip('"')):  # a lone column, whose text may hold any separator
+    first, *rest = [line.strip().replace('"', "") for line in lines if line.strip()][:4] or [""]
+    is_title = any(is_usual_name(cell) for line in rest for cell in re.split(f"[{_SEPARATORS}]", line))
+    if is_usual_name(first) and not is_title:  # a lone column, whose text may hold any separator
         return usual
     return max(usual + _SEPARATORS, key=lambda separator: _evenness(lines, separator))
 
@@ -87,3 +90,19 @@ def _evenness(lines: list[str], separator: str) -> int:
     widths = [len(row) for row in rows if len(row) > 1]
     count = max(map(widths.count, widths), default=0)
     return count if 3 * count >= sum(map(bool, rows)) else 0
+
+
+def fixed_width_rows(lines: list[str], file: str) -> Iterator[list[str]]:
+    """Columns end at the widest gap between two names that every line leaves blank. Prose has chance gaps too."""
+    used = {at for line in lines for at, char in enumerate(line) if char != " "}
+    picture = "".join("x" if at in used else " " for at in range(max(used, default=0) + 1))
+    spans = [match.span() for match in re.finditer("x+", picture)]
+    named = [(start, stop) for start, stop in spans if lines[0][start:stop].strip()]
+    if len(named) == 1 and any("  " in line.strip() for line in lines[:5]):
+        raise InputError(f"The columns of {file} do not line up. Remove any title above the header, or save it as CSV.")
+    cuts = [0]
+    if named and (index := re.match(r" *x+  +", picture[: named[0][0]])):  # pandas prints its index with no name
+        cuts.append(index.end())
+    for (_, stop), (start, _) in pairwise(named):
+        cuts.append(stop + max(re.finditer(" +", picture[stop:start]), key=lambda gap: len(gap[0])).end())
+    return ([line[start:stop].strip() for start, stop in pairwise([*cuts, len(picture)])] for line in lines)

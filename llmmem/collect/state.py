@@ -10,13 +10,14 @@ from torch import nn
 
 from llmmem.collect.names import listed
 from llmmem.collect.settings import CollectSettings, Request
-from llmmem.collect.stored import Checkpoint, open_file, open_pickle, open_safetensors
+from llmmem.collect.stored import Checkpoint, open_file, open_safetensors
 from llmmem.errors import InputError, one_line
 from llmmem.loading import load
 from llmmem.model import EmptyModel
 from llmmem.plugins import plugins
 from llmmem.settings import ModelSettings
 
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
 _PREFIXES = ("module.", "_orig_mod.", "model.")  # added by DDP, torch.compile and Lightning
 
 
@@ -55,8 +56,8 @@ def filled(model: EmptyModel, state: Mapping[str, torch.Tensor] | None) -> nn.Mo
     state = dict(_state(_published(model)) if state is None else state)
     for weight in model.weights:  # safetensors keeps one name for a shared tensor
         names = (weight.name, *weight.aliases)
-        if found := next((name for name in names if name in state), None):
-            state = dict.fromkeys(names, state[found]) | state if weight.aliases else state
+        if weight.aliases and (found := next((name for name in names if name in state), None)):
+            state = dict.fromkeys(names, state[found]) | state
     module = model.cast(model.build())
     for name, tensor in module.state_dict().items():
         if name in state and not nn.parameter.is_lazy(tensor) and state[name].shape != tensor.shape:
@@ -82,17 +83,16 @@ def lacking(model: EmptyModel, names: list[str]) -> InputError:
 
 def _published(model: EmptyModel) -> Checkpoint:
     source = model.checkpoint
-    if source and (checkpoint := open_safetensors(source)):
-        return checkpoint
-    if source and "pytorch_model.bin" in source.files():
-        if source.is_local:
-            return open_pickle(os.path.join(source.location, "pytorch_model.bin"))
-        from huggingface_hub import hf_hub_download
+    name = next((name for name in _WHOLE_FILES if name in source.files()), None) if source else None
+    if source and name and source.is_local:
+        return open_file(os.path.join(source.location, name))
+    if source and name:
+        from huggingface_hub import hf_hub_download  # all of it is needed, so it is worth caching
 
         cache = model.settings[ModelSettings].cache_dir
-        return open_pickle(
-            hf_hub_download(source.location, "pytorch_model.bin", revision=source.revision, cache_dir=cache)
-        )
+        return open_file(hf_hub_download(source.location, name, revision=source.revision, cache_dir=cache))
+    if source and (checkpoint := open_safetensors(source)):
+        return checkpoint
     raise InputError(f"{model.name} comes with no trained weights. Give a state dict with --weights FILE.")
 
 

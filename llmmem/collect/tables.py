@@ -1,6 +1,5 @@
 """Each table format as rows of cells. Formats that can be read in pieces are."""
 
-import io
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from llmmem.collect.columns import Row
-from llmmem.collect.delimited import delimited_rows, open_text
+from llmmem.collect.delimited import delimited_rows, fixed_width_rows, open_text
 from llmmem.collect.extras import require
 from llmmem.collect.unpickling import no_unpickling
 from llmmem.errors import InputError
@@ -69,6 +68,8 @@ def _delimited(separator: str) -> Callable[[TableFile], Iterator[Row]]:
 def _json(file: TableFile) -> Iterator[Row]:
     with file.text() as stream:
         first, second = [*islice(filter(str.strip, stream), 2), "", ""][:2]
+        if not first:
+            return
         stream.seek(0)
         is_lines = second and first.rstrip().endswith("}") and first.lstrip().startswith("{")
         yield from _records(_lines(stream, file) if is_lines else _document(_parse(stream.read(), file, 1), file))
@@ -153,8 +154,7 @@ def _feather(file: TableFile) -> Iterator[Row]:
 
 
 def _excel(file: TableFile) -> Iterator[Row]:
-    with require("pandas").ExcelFile(file.path) as book:
-        sheets = book.parse(None, header=None, dtype=object, na_filter=False)
+    sheets = require("pandas").read_excel(file.path, sheet_name=None, header=None, dtype=object, na_filter=False)
     yield from _cells(sheets[_longest(file, {name: len(sheet) for name, sheet in sheets.items()}, "sheet")])
 
 
@@ -182,13 +182,7 @@ def _longest(file: TableFile, lengths: dict[str, int], noun: str) -> str:
 
 def _fwf(file: TableFile) -> Iterator[Row]:
     with file.text() as stream:
-        text = stream.read()
-    options = {"header": None, "dtype": str, "na_filter": False, "infer_nrows": text.count("\n") + 1}
-    rows = _cells(require("pandas").read_fwf(io.StringIO(text, newline=None), **options))
-    header = next(rows)
-    if not all(header[1:]):
-        raise InputError(f"The columns of {file.path} do not line up under its header. Save it as CSV.")
-    yield from chain([header], rows)
+        yield from fixed_width_rows([line.rstrip() for line in stream if line.strip()], str(file.path))
 
 
 def _hdf5(file: TableFile) -> Iterator[Row]:
