@@ -156,7 +156,8 @@ def _file_names(folder: Path, arrays: Sequence[Array], earlier: dict[str, dict[s
     for array in arrays:
         stem = _safe(array.tensor)
         candidates = (f"{stem}.npy" if number == 1 else f"{stem}-{number}.npy" for number in count(1))
-        names.append(own.pop((array.kind, array.tensor), None) or next(n for n in candidates if n.lower() not in taken))
+        fresh = next(name for name in candidates if name.lower() not in taken)
+        names.append(own.pop((array.kind, array.tensor), fresh))
         taken.add(names[-1].lower())
     return names
 

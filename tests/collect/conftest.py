@@ -1,7 +1,7 @@
 import pytest
 
-WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] the a cat dog sat ran on far mat home".split()
 TEXTS = ["the cat sat", "a dog ran far on the mat", "home", "the dog sat on a cat", "a cat ran home", "far", "the mat"]
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(TEXTS).split()))]
 
 
 @pytest.fixture(scope="session")

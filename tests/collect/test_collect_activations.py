@@ -125,6 +125,46 @@ def test_outputs_that_are_several_shared_or_flattened(tmp_path, tokenizer, table
     assert (out / "model.rotary_emb.1.npy").exists()
 
 
+@pytest.mark.parametrize(
+    ("config", "layer"), [(samples.SMALL_GPT2, "transformer.h.1"), (samples.T5, "decoder.final_layer_norm")]
+)
+def test_decoders(config, layer, tmp_path, tokenizer, table, texts, out):
+    kind = getattr(transformers, config["architectures"][0])
+    model = kind(kind.config_class(**config))
+    torch.save(model.state_dict(), tmp_path / "own.pt")
+    model.config.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    options = {"weights": tmp_path / "own.pt", "batch_size": 2, "output_directory": out}
+    path, _ = collect_activations(tmp_path / "model", table, layer, **options)
+    tokens = dict(tokenizer(texts, padding=True, return_tensors="pt"))
+    if model.config.is_encoder_decoder:
+        del tokens["token_type_ids"]
+        tokens["decoder_input_ids"] = torch.zeros(len(texts), 1, dtype=torch.long)
+    assert_holds(path, hooked(model, layer, **tokens)[0])
+
+
+def test_a_transformers_image_model(images, tmp_path, out):
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(**samples.VIT))
+    processor = transformers.ViTImageProcessor(size={"height": 64, "width": 64})
+    model.save_pretrained(tmp_path / "vit")
+    processor.save_pretrained(tmp_path / "vit")
+    path, _ = collect_activations(tmp_path / "vit", images[0], "vit.layernorm", pool="first", output_directory=out)
+    assert_holds(path, hooked(model, "vit.layernorm", **processor(images[1], return_tensors="pt"))[0][:, 0])
+
+
+def test_waveforms_are_resampled_and_padded(tmp_path, out):
+    soundfile = pytest.importorskip("soundfile")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(conv_dim=[8] * 7, **sizes)).save_pretrained(tmp_path / "w")
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path / "w")
+    (tmp_path / "clips").mkdir()
+    for name, count in (("a.wav", 8000), ("b.flac", 4000)):
+        soundfile.write(tmp_path / "clips" / name, np.sin(np.arange(count) / 9) / 2, 8000)
+    path, mask, _ = collect_activations(tmp_path / "w", tmp_path / "clips", "encoder", output_directory=out)
+    assert np.load(path).shape == (2, 49, 16)  # a step is 400 samples wide, and they are 320 apart
+    assert np.load(mask).sum(1).tolist() == [16000, 8000]
+
+
 def test_a_split_keeps_its_rows_and_an_earlier_file_its_mask(bert, table, out, cli):
     [whole, mask] = collect_activations(bert, table, "pooler", output_directory=out)
     flags = ("-lyr", "pooler.activation", "-s", "validation", "-bs", "auto", "-dpt", "-g", "-1", "--json")
