@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from llmmem.errors import InputError, one_line
+from llmmem.errors import InputError, UntrustedCodeError, one_line
 from llmmem.sources.visitor import Visitor, visiting
 from llmmem.units import format_bytes
 from llmmem.web.answers import Reply, reply_to
@@ -116,6 +116,8 @@ def _work(sender: Connection, question: Question, guest: Visitor, limits: Limits
     try:
         with visiting(guest):
             reply = reply_to(question)
+    except UntrustedCodeError as error:
+        reply = {"error": f"{error} That takes the command line, since the web page runs no such code."}
     except InputError as error:
         reply = {"error": str(error)}
     except MemoryError:
