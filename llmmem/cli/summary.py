@@ -6,6 +6,7 @@ from functools import partial
 from llmmem.cli import flags
 from llmmem.cli.command import Command, print_json
 from llmmem.errors import InputError
+from llmmem.planner.spelling import command_line
 from llmmem.plugins import plugins
 from llmmem.summarize import summarize
 
@@ -32,7 +33,8 @@ def _summary(arguments: argparse.Namespace, with_names: bool = False) -> int:
     if arguments.html is not None:
         from llmmem.report.html import write_html
 
-        write_html(summary, arguments.html)
+        typed = command_line("summary", flags.model_of(arguments), flags.settings_of(arguments))
+        write_html(summary, arguments.html, command=typed)
     if arguments.json:
         print_json(summary.to_dict())
     elif names_only:
