@@ -35,6 +35,8 @@ def judge(row: dict[str, str]) -> tuple[str, str]:
             )
         except llmmem.InputError as error:
             return "left out", str(error)
+        if abs(estimate.parameters / 1e6 / float(row["params_millions"]) - 1) > 0.02:
+            return "left out", f"the name now means a model of {estimate.parameters:,} parameters"
         if estimate.failure:
             return "not traced", estimate.failure.error
         if estimate.verdict == "oom":

@@ -111,7 +111,8 @@ class _Climb:
         is_slow = len(self._widths) > _PATIENCE and 2 * self._widths[-1] > self._widths[-1 - _PATIENCE]
         if guess is None or (is_slow and high * self._limit.step in self._limit.found):
             return middle
-        count = min(int(guess // self._limit.step), _FASTEST_GROWTH * max(low, 1))
+        # Either neighbour of the boundary is a step towards the answer, so take the nearer.
+        count = min(round(guess / self._limit.step), _FASTEST_GROWTH * max(low, 1))
         if low < count < high:
             return count
         # The allocator's slack is no straight line, so walk on from the end that the guess fell behind.
