@@ -1,5 +1,6 @@
 """How much GPU memory a model needs, and whether a job fits. These names are the whole public interface."""
 
+from llmmem.collect import collect_activations, collect_weights
 from llmmem.configs.reader import ConfigReader, Reading
 from llmmem.configs.section import Section
 from llmmem.engine import estimate_inference, estimate_training
@@ -85,6 +86,8 @@ __all__ = [
     "all_gpus",
     "ancestors",
     "cache_bytes",
+    "collect_activations",
+    "collect_weights",
     "estimate_inference",
     "estimate_training",
     "format_bytes",

@@ -7,6 +7,7 @@ from llmmem.cli import flags
 from llmmem.cli.command import Command, print_json
 from llmmem.cli.estimate import JOBS, add_job, values_of
 from llmmem.planner.planning import OBJECTIVES, make_plan
+from llmmem.planner.spelling import command_line
 
 
 def _add_arguments(job: str, parser: argparse.ArgumentParser) -> None:
@@ -14,6 +15,7 @@ def _add_arguments(job: str, parser: argparse.ArgumentParser) -> None:
     for flag, extreme in (("maximize", "largest"), ("minimize", "smallest")):
         section.add_argument(f"--{flag}", metavar="|".join(OBJECTIVES[flag]), help=f"find the {extreme} that fits")
     add_job(job, parser)
+    parser.add_argument("--html", metavar="FILE", help="also write the plots and tables as one page")
 
 
 def _run(job: str, arguments: argparse.Namespace) -> int:
@@ -24,6 +26,12 @@ def _run(job: str, arguments: argparse.Namespace) -> int:
     with progress() as say:
         model, values = flags.model_of(arguments), values_of(arguments)
         result = make_plan(job, model, values, arguments.maximize, arguments.minimize, say)
+    if arguments.html is not None:
+        from llmmem.report.html import write_html
+
+        question = {"maximize": arguments.maximize, "minimize": arguments.minimize}
+        asked = values | {flag: value for flag, value in question.items() if value}
+        write_html(result, arguments.html, command=command_line(f"plan {job}", model, asked))
     if arguments.json:
         print_json(result.to_dict())
     else:

@@ -58,13 +58,14 @@ def _verdict(estimate: Estimate) -> Iterator[RenderableType]:
     elif estimate.gpu_memory_bytes is None or estimate.headroom_bytes is None:
         yield plain(f"Needs {needed}{card}", style)
     else:
-        margin = (
-            f"{format_bytes(abs(estimate.headroom_bytes))} {'to spare' if estimate.headroom_bytes >= 0 else 'over'}"
-        )
+        room = estimate.headroom_bytes
+        margin = f"{format_bytes(abs(room))} {'to spare' if room >= 0 else 'over'}"
+        if room != estimate.gpu_memory_bytes - estimate.device_bytes:  # vLLM takes its share whatever the load
+            margin += ", counting the unused KV pool" if room >= 0 else " vLLM's share"
         yield plain(f"{word}{card}: {needed} of {format_bytes(estimate.gpu_memory_bytes)}, {margin}", style)
     yield from map(plain, estimate.findings)
     if estimate.verdict == "tight" and not estimate.findings:
-        yield plain("It should run, but with the card nearly full at times.")
+        yield plain("It should only just run. A slightly larger context or workspace would tip it over.")
     for verdict, label in (("fits", "Fits"), ("tight", "Tight on"), ("oom", "Out of memory on")):
         if names := [name for name, found in estimate.common_gpus.items() if found == verdict]:
             yield plain(f"{label}: {', '.join(names)}")

@@ -183,3 +183,9 @@ def test_settings_survive_being_spelled_as_flags(cli, saved):
 )
 def test_bad_questions_are_refused(cli, saved, words, message):
     assert cli("plan", "train", saved(LLAMA), *words).is_refused(message)
+
+
+def test_a_plan_can_be_written_as_a_page(cli, saved, tmp_path):
+    flags = ["--gpu_memory", "1GiB", "--maximize", "micro_batch_size", "--html", tmp_path / "plan.html"]
+    assert cli("plan", "infer", saved(LLAMA), *flags).status == 0
+    assert "--maximize micro_batch_size" in (tmp_path / "plan.html").read_text()

@@ -45,7 +45,11 @@ SCRATCH: dict[str, ScratchRule] = {
 def unpack_for_old_cards(model: EmptyModel) -> None:
     """transformers loads some formats at 16 bits on a card whose kernels cannot read them."""
     hardware = Hardware.from_settings(model.settings[CardSettings])
-    if hardware.gpu is None or hardware.gpu.vendor != "nvidia" or model.settings[InferSettings].engine != "transformers":
+    if (
+        hardware.gpu is None
+        or hardware.gpu.vendor != "nvidia"
+        or model.settings[InferSettings].engine != "transformers"
+    ):
         return
     unusable = {name for name, least in _LEAST_CAPABILITY.items() if hardware.capability < least}
     for name in sorted(unusable & {weight.format or "" for weight in model.weights}):

@@ -147,7 +147,8 @@ class TransformersModel(EmptyModel):
             super().enable_checkpointing()
         else:
             getattr(self.base, "activation_checkpointing_enable", self.base.gradient_checkpointing_enable)(
-{"use_reentrant": self.settings[TrainSettings].reentrant_checkpointing})
+                {"use_reentrant": self.settings[TrainSettings].reentrant_checkpointing}
+            )
 
     @contextmanager
     def running(self, hardware: Hardware | None) -> Iterator[None]:
