@@ -1,7 +1,7 @@
 """Score llmmem on measurements from real GPUs, and write the table in docs/accuracy.md.
 
-python3 dev python benchmarks/accuracy.py --data ../shared            every set, and the table
-python3 dev python benchmarks/accuracy.py --data ../shared fms xmem   these sets, row by row
+python3 dev python benchmarks/accuracy.py --data ../shared            every set
+python3 dev python benchmarks/accuracy.py --data ../shared fms xmem   only these
 """
 
 import argparse
@@ -65,6 +65,14 @@ def table(rows: list[Row]) -> str:
     return "\n".join(lines)
 
 
+def update_page(scores: str) -> None:
+    """Replace the lines of the sets that were scored, and keep the others."""
+    page = PAGE.read_text()
+    old = re.search(r"\| Set \|.*?(?=\n\n)", page, re.DOTALL)[0]
+    lines = {line.split("|")[1]: line for line in [*old.splitlines(), *scores.splitlines()]}
+    PAGE.write_text(page.replace(old, "\n".join(lines.values())))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds measurements/ and configs/")
@@ -77,10 +85,7 @@ def main() -> None:
             print(describe(row), flush=True)
             rows.append(row)
     print(table(rows))
-    if not arguments.sets:
-        PAGE.write_text(
-            re.sub(r"\| Set \|.*?\n\n", lambda _: f"{table(rows)}\n\n", PAGE.read_text(), count=1, flags=re.DOTALL)
-        )
+    update_page(table(rows))
 
 
 if __name__ == "__main__":

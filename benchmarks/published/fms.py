@@ -61,19 +61,15 @@ class _HookedInputs:
             return
         work = model.settings[llmmem.WorkSettings]
         size = 2 * work.micro_batch_size * work.sequence_length * model.dimensions["hidden_size"]
-        blocks, events, kept, phase = set(model.blocks()), [], [], None
+        events, kept, waiting = [], [], set()
         for event in timeline.events:
             if isinstance(event, llmmem.Mark) and event.kind == "phase":
                 events += map(llmmem.Free, kept)
-                kept, phase, started = [], event.name, False
-            elif (
-                isinstance(event, llmmem.Mark)
-                and event.kind == "enter"
-                and event.name in blocks
-                and phase == "backward"
-            ):
-                pair = [llmmem.Allocation(size, "activations") for _ in range(2 * started)]
-                events, kept, started = events + pair, kept + pair, True
+                kept, waiting = [], set(model.blocks()[:-1])
+            elif isinstance(event, llmmem.Mark) and event.kind == "backward" and event.name in waiting:
+                waiting.remove(event.name)  # the block after this one has just finished
+                kept += [llmmem.Allocation(size, "activations") for _ in range(2)]
+                events += kept[-2:]
             events.append(event)
         timeline.events = events
 

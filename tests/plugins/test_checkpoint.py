@@ -28,7 +28,7 @@ quickly = settings(derandomize=True, database=None, deadline=None, max_examples=
 def load(text):
     source = text if isinstance(text, Source) else open_source(str(text), ModelSettings())
     assert CheckpointLoader().claims(source)
-    return CheckpointLoader().load(source, Settings([], {}))
+    return CheckpointLoader().load(source, Settings("summary", [], {}))
 
 
 def by_name(model):
@@ -142,7 +142,7 @@ def test_roles_and_buffers():
 
 def test_settings_that_cannot_apply_are_reported():
     model = CheckpointLoader().load(
-        InMemory("m.safetensors", single(5)), Settings([ModelSettings], {"precision": "fp32"})
+        InMemory("m.safetensors", single(5)), Settings("summary", [ModelSettings], {"precision": "fp32"})
     )
     assert model.weights[0].bytes == 10
     assert "--precision and --set have no effect" in assumed(model)

@@ -131,7 +131,8 @@ def test_llama_8b_as_nf4_with_double_quantization(cli, saved):
     rows = cli("estimate-memory", saved(LLAMA_8B), "--dtypes", "nf4", "int4", "--double_quant", "--json").json["dtypes"]
     assert round(rows["nf4"]["total_bytes"] / GIB, 2) == 5.31
     assert rows["int4"] == rows["nf4"]
-    assert total(prepared(saved(LLAMA_8B), "train", qlora=True).weights) == rows["nf4"]["total_bytes"]
+    weights = prepared(saved(LLAMA_8B), "train", qlora=True, no_kbit_upcast=True).weights
+    assert total(weight for weight in weights if not weight.trainable) == rows["nf4"]["total_bytes"]
 
 
 def test_fused_experts_get_a_warning(saved):
@@ -451,7 +452,8 @@ def test_qlora_means_nf4(stated):
         stated(None, command="train", qlora=True, quantization="int8")
     with pytest.raises(llmmem.InputError, match="says awq. Give --lora_rank"):
         stated(AWQ, command="train", qlora=True)
-    assert len(by_name(stated(bitsandbytes_options("nf4"), command="train", qlora=True))[DOWN].parts) == 3
+    adapted = by_name(stated(bitsandbytes_options("nf4"), command="train", qlora=True))
+    assert len(adapted[DOWN.replace(".weight", ".base_layer.weight")].parts) == 3
 
 
 # Other people's formats

@@ -82,6 +82,12 @@ def test_a_quantized_base_unpacks_one_matrix_at_a_time(quantization):
     assert [item.bytes for item in estimate.largest_tensors if item.operator == "unpack"] == [2 * 4096**2]
 
 
+def test_autocast_to_another_dtype_keeps_no_copy_of_a_quantized_weight(saved):
+    flags = {"qlora": True, "mixed_precision": "bf16", "sequence_length": 8}
+    same, other = (llmmem.estimate_training(saved(LLAMA), precision=name, **flags).layers for name in ("bf16", "fp16"))
+    assert other == same
+
+
 def test_the_verdict_follows_the_card(cli, saved):
     words = ["train", saved(TWO_LAYERS), "--check", "--json"]
     needed = cli(*words, "--gpu_memory", "1TB").json

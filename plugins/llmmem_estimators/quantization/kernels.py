@@ -66,4 +66,8 @@ def compute_in_own_dtype(model: EmptyModel) -> None:
 
 
 def _cast_around(forward: Callable[[Any], Any], layer: Any, source: Any) -> Any:
-    return forward(source.to(layer.weight.dtype)).to(source.dtype)
+    import torch
+
+    # Autocast would cast the dense stand-in and keep that copy for backward, where the real layer keeps none.
+    with torch.autocast("cpu", enabled=False):
+        return forward(source.to(layer.weight.dtype)).to(source.dtype)
