@@ -20,9 +20,9 @@ MODELS = [
 ]
 # accelerate asks the Hub whether a name exists, even a local folder's. That question is all that is skipped.
 ACCELERATE = """
-import sys
+import sys, types
 from accelerate.commands import accelerate_cli, estimate
-estimate.verify_on_hub = lambda *_, **__: None
+estimate.verify_on_hub = lambda *_, **__: types.SimpleNamespace(config={})
 sys.argv[:1] = ["accelerate", "estimate-memory"]
 accelerate_cli.main()
 """
@@ -52,7 +52,12 @@ def main() -> None:
         ours, theirs = side_by_side([[PROGRAMS / "llmmem", "summary", folder], rival], arguments.rounds)
         ratio = f"{ours.seconds / theirs.seconds:.2f} times accelerate's" if theirs else "accelerate fails on it"
         print(f"{name}: {ours.seconds:.1f} s, {ratio}", flush=True)
-    imports = [sys.executable, "-c", "import transformers.models.llama.modeling_llama"]
+    # With the llmmem program's garbage collection and quick exit, since tearing down touches more pages.
+    imports = [
+        sys.executable,
+        "-c",
+        "import gc, os; gc.set_threshold(10**6); import transformers.models.llama.modeling_llama; os._exit(0)",
+    ]
     ours, bare = side_by_side([[PROGRAMS / "llmmem", "summary", folders / "meta-llama--Llama-3.1-405B"], imports], 1)
     print(f"Llama-3.1-405B: {(ours.peak_bytes - bare.peak_bytes) / 2**20:.0f} MiB beyond importing transformers' Llama")
 

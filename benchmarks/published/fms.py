@@ -66,8 +66,12 @@ class _HookedInputs:
             if isinstance(event, llmmem.Mark) and event.kind == "phase":
                 events += map(llmmem.Free, kept)
                 kept, waiting = [], set(model.blocks()[:-1])
-            elif isinstance(event, llmmem.Mark) and event.kind == "backward" and event.name in waiting:
-                waiting.remove(event.name)  # the block after this one has just finished
+            elif (
+                isinstance(event, llmmem.Mark)
+                and event.kind == "backward"
+                and waiting & {*llmmem.ancestors(event.name)}
+            ):
+                waiting -= {*llmmem.ancestors(event.name)}  # the block after this one has just finished
                 kept += [llmmem.Allocation(size, "activations") for _ in range(2)]
                 events += kept[-2:]
             events.append(event)

@@ -108,17 +108,20 @@ def test_each_kind_of_model_gets_valid_inputs(saved, config, shape):
     assert (summary.failure, summary.layers[0].output_shape) == (None, shape)
 
 
-@pytest.mark.parametrize("config", [LLAMA, SMALL_GPT2, T5])
+LINEAR_ATTENTION = decoder("qwen3_5_text", "Qwen3_5ForCausalLM", layer_types=["linear_attention", "full_attention"])
+
+
+@pytest.mark.parametrize("config", [LLAMA, SMALL_GPT2, T5, LINEAR_ATTENTION])
 def test_multiply_adds_equal_torchs_counter_on_a_live_model(config):
     import transformers
     from torch.utils.flop_counter import FlopCounterMode
 
     settings = transformers.AutoConfig.for_model(**config, attn_implementation="eager")
     model = getattr(transformers, config["architectures"][0])(settings)
-    tokens = torch.ones(1, 32, dtype=torch.long)
+    tokens = torch.ones(1, 128, dtype=torch.long)
     with FlopCounterMode(display=False) as counter:
         model(tokens, labels=tokens)
-    assert 2 * llmmem.summary(model, sequence_length=32).mult_adds == counter.get_total_flops()
+    assert 2 * llmmem.summary(model, sequence_length=128).mult_adds == counter.get_total_flops()
 
 
 def test_a_config_that_says_untied_is_untied(saved):

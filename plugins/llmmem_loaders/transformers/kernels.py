@@ -1,8 +1,9 @@
 """Stand-ins for kernels from other packages, which transformers calls by name."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from llmmem import EmptyModel
+
+_DELTA_RULE_CHUNK = 64  # transformers 5.27.1, torch_chunk_gated_delta_rule
 
 
 def _selective_scan(
@@ -46,22 +49,43 @@ class _Scan(torch.autograd.Function):
 
 
 @contextmanager
-def _replaced(model: EmptyModel, name: str, function: object) -> Iterator[bool]:
+def _replaced(model: EmptyModel, name: str, replace: Callable[[Any], object]) -> Iterator[bool]:
     """Replace a function in each source file of the model that has it, and say whether any did."""
     files = {sys.modules.get(type(layer).__module__) for layer in model.module.modules()}
     users = [file for file in files if file and name in vars(file)]
     with ExitStack() as stack:
         for file in users:
-            stack.enter_context(mock.patch.object(file, name, function))
+            stack.enter_context(mock.patch.object(file, name, replace(vars(file)[name])))
         yield bool(users)
 
 
 @contextmanager
 def fused_scans(model: EmptyModel) -> Iterator[None]:
-    with _replaced(model, "mamba_selective_scan", _selective_scan) as used:
+    with _replaced(model, "mamba_selective_scan", lambda _: _selective_scan) as used:
         if used:
             model.assume("Mamba's scan runs as mamba_ssm's fused kernel. Without that package it needs far more.")
         yield
+
+
+def _chunks_at_once(rule: Callable[..., Any], *args: Tensor, **kwargs: Any) -> Any:
+    """Run linear attention's chunks as a batch, not a Python loop. The shapes and the products are the same."""
+    batch, length = args[0].shape[:2]
+    chunk = kwargs.get("chunk_size", _DELTA_RULE_CHUNK)
+    if torch.is_grad_enabled() or length % chunk or kwargs.get("initial_state") is not None:
+        return rule(*args, **kwargs)
+
+    def fold(item: Tensor) -> Tensor:
+        return item.reshape(-1, chunk, *item.shape[2:])
+
+    output, state = rule(
+        *map(fold, args), **kwargs | {key: fold(kwargs[key]) for key in ("g", "beta") if key in kwargs}
+    )
+    return output.reshape(batch, length, *output.shape[2:]), None if state is None else state[:batch]
+
+
+def quick_linear_attention(model: EmptyModel) -> AbstractContextManager[bool]:
+    """Only for a run that is not measured: it holds other tensors than the real one."""
+    return _replaced(model, "torch_chunk_gated_delta_rule", lambda rule: partial(_chunks_at_once, rule))
 
 
 def _flash_attention(
@@ -119,5 +143,5 @@ def autocast_switches(model: EmptyModel) -> Iterator[None]:
     def switch(device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> Any:
         return torch.autocast("cpu", dtype, enabled, cache_enabled)
 
-    with _replaced(model, "maybe_autocast", switch):
+    with _replaced(model, "maybe_autocast", lambda _: switch):
         yield

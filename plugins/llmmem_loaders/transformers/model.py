@@ -30,7 +30,7 @@ from llmmem import (
 from llmmem_loaders.transformers import config as configs
 from llmmem_loaders.transformers import generation, preprocessing, pretrained, structure
 from llmmem_loaders.transformers.inputs import InputMaker
-from llmmem_loaders.transformers.kernels import autocast_switches, flash_attention, fused_scans
+from llmmem_loaders.transformers.kernels import autocast_switches, flash_attention, fused_scans, quick_linear_attention
 from llmmem_loaders.transformers.labels import make_labels
 
 
@@ -158,7 +158,9 @@ class TransformersModel(EmptyModel):
         with ExitStack() as stack:
             if hardware is None or not hardware.is_cpu:
                 stack.enter_context(fused_scans(self))
-            if hardware:
+            if hardware is None:
+                stack.enter_context(quick_linear_attention(self))
+            else:
                 stack.enter_context(autocast_switches(self))
                 self.resolved["attention"] = attention or self.config._attn_implementation
                 if attention is None:
