@@ -87,8 +87,7 @@ class Rewriter:
             if isinstance(event, Allocation):
                 self._allocation(event)
             elif isinstance(event, Free):
-                kept = self._kept.pop(event.allocation, None)
-                self.free(kept)
+                self.free(self._kept.pop(event.allocation, None))
             elif event.kind in ("step", "phase"):
                 self._boundary(event, next(following))
             else:
@@ -113,9 +112,8 @@ class Rewriter:
 
     def _gradient(self, weight: Weight) -> None:
         # From the second micro-batch on the trace added in place, so there is no allocation to hand over.
-        self.on_gradient(
-            self._gradients.pop(weight.name, None) or self.allocate(weight.bytes, "gradients", "gradient"), weight
-        )
+        traced = self._gradients.pop(weight.name, None)
+        self.on_gradient(traced or self.allocate(weight.bytes, "gradients", "gradient"), weight)
 
     def _boundary(self, mark: Mark, following: Mark) -> None:
         if self.phase == "load":
