@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-from llmmem.errors import InputError, one_line
+from llmmem.errors import InputError
 from llmmem.experts import active_parameters
 from llmmem.model import EmptyModel, Inputs
 from llmmem.products import Product, Products
 from llmmem.trace import private
 from llmmem.trace.empty import building, empty_tensors
 from llmmem.trace.operators import tensors_in
-from llmmem.walk import size_lazy_layers, watching
+from llmmem.walk import failure_of, size_lazy_layers, watching
 
 
 class CountedStep(NamedTuple):
@@ -37,9 +37,10 @@ def counted_step(model: EmptyModel, forward_only: bool, checkpointing: bool) -> 
     except InputError:
         raise
     except Exception as error:
-        where = f" in {products.running[-1]}" if products.running and products.running[-1] else ""
+        failure = failure_of(error)
+        where = f" in {failure.module}" if failure.module else ""
         cure = "Check its inputs" if forward_only else "Try --infer, or another --micro_batch_size"
-        raise InputError(f"The step of {model.name} stopped{where} ({one_line(error)}). {cure}.") from error
+        raise InputError(f"The step of {model.name} stopped{where} ({failure.error}). {cure}.") from error
     samples, tokens = _sizes(inputs)
     _keep_chosen_experts(model, products, tokens)
     return CountedStep(products.settle(), samples, tokens)

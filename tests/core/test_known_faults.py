@@ -123,3 +123,10 @@ def test_llama_8b_keeps_its_head_and_its_master_weights(saved):
     assert summary.parameters == 8_030_261_248
     assert round(summary.weights_bytes / GIB, 2) == 14.96
     assert round(summary.dtypes["float16"]["training_bytes"] / GIB, 2) == 119.66
+
+
+def test_counting_operations_names_the_layer_that_fails():
+    from llmmem.flops import count_flops
+
+    with pytest.raises(llmmem.InputError, match="stopped in 1 "):
+        count_flops(nn.Sequential(nn.Linear(4, 4), nn.Linear(5, 5)), {"input_size": (1, 4)})
