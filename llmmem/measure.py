@@ -15,7 +15,6 @@ from llmmem.estimate import Estimate
 from llmmem.hardware import Hardware
 from llmmem.job import Job, make_job
 from llmmem.loading import load, prepare
-from llmmem.plugins import plugins
 from llmmem.result import Result
 from llmmem.run import Run
 from llmmem.settings import CardSettings
@@ -44,7 +43,6 @@ def measure(job: str, reference: str, values: dict[str, Any]) -> Measurement:
     asked = str(values.get("gpu") or "").lower()
     if asked not in ("", "local", "cpu") or values.get("gpu_memory"):
         raise InputError("llmmem measure runs on this machine. Leave out --gpu and --gpu_memory, or give --gpu cpu.")
-    plugins().settings(job, values)  # a bad flag should not wait for torch
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler complains on stderr when it finds no GPU
     import torch
 

@@ -12,6 +12,7 @@ from llmmem.errors import InputError, suggest
 from llmmem.units import parse_size, parse_tokens
 
 PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+SELF_SHARDING_FRAMEWORKS = ("megatron", "nanotron")
 
 
 class SettingsGroup(BaseModel):
@@ -137,6 +138,11 @@ class TrainSettings(SettingsGroup):
         False, description="checkpoint with use_reentrant=True, as transformers 4 did"
     )
     gradient_accumulation_steps: Count = Field(1, description="micro-batches in each optimizer step")
+
+    @property
+    def has_own_parallelism(self) -> bool:
+        """Whether the framework splits and shards a model itself, rather than through torch or DeepSpeed."""
+        return self.framework in SELF_SHARDING_FRAMEWORKS
 
 
 class CardSettings(SettingsGroup):

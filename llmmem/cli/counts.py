@@ -6,7 +6,7 @@ from functools import partial
 
 from llmmem import flops, params
 from llmmem.cli import flags
-from llmmem.cli.command import Command, print_json
+from llmmem.cli.command import Command, print_result
 from llmmem.settings import SettingsGroup
 
 
@@ -17,25 +17,17 @@ def _add_arguments(groups: Callable[[], list[type[SettingsGroup]]], parser: argp
 
 def _params(arguments: argparse.Namespace) -> int:
     from llmmem.report.counts import params_report
-    from llmmem.report.terminal import show
 
     result = params.count_parameters(flags.model_of(arguments), flags.settings_of(arguments))
-    if arguments.json:
-        print_json(result.to_dict())
-    else:
-        show(params_report(result))
+    print_result(result, params_report, arguments.json)
     return 0
 
 
 def _flops(arguments: argparse.Namespace) -> int:
     from llmmem.report.counts import flops_report
-    from llmmem.report.terminal import show
 
     result = flops.count_flops(flags.model_of(arguments), flags.settings_of(arguments))
-    if arguments.json:
-        print_json(result.to_dict())
-    else:
-        show(flops_report(result))
+    print_result(result, flops_report, arguments.json)
     return 0
 
 

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 from llmmem.cli import flags
-from llmmem.cli.command import Command, print_json
+from llmmem.cli.command import Command, print_result
 from llmmem.cli.estimate import JOBS, add_job, job_of
 from llmmem.job import naming_files
 
@@ -12,16 +12,12 @@ from llmmem.job import naming_files
 def _run(job: str, arguments: argparse.Namespace) -> int:
     from llmmem.measure import measure
     from llmmem.report.estimate import measurement_report
-    from llmmem.report.terminal import show
 
     asked = job_of(job, arguments)
     with naming_files(asked.merged):
         result = measure(job, asked.model, asked.merged.given if asked.merged else flags.settings_of(arguments))
     result.assumptions[:0] = asked.notes
-    if arguments.json:
-        print_json(result.to_dict())
-    else:
-        show(measurement_report(result))
+    print_result(result, measurement_report, arguments.json)
     return 0
 
 

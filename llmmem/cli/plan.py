@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 from llmmem.cli import flags
-from llmmem.cli.command import Command, print_json
+from llmmem.cli.command import Command, print_result
 from llmmem.cli.estimate import JOBS, add_job, values_of
 from llmmem.planner.planning import OBJECTIVES, make_plan
 from llmmem.planner.spelling import command_line
@@ -21,7 +21,6 @@ def _add_arguments(job: str, parser: argparse.ArgumentParser) -> None:
 def _run(job: str, arguments: argparse.Namespace) -> int:
     from llmmem.report.plan import plan_report
     from llmmem.report.progress import progress
-    from llmmem.report.terminal import show
 
     with progress() as say:
         model, values = flags.model_of(arguments), values_of(arguments)
@@ -32,10 +31,7 @@ def _run(job: str, arguments: argparse.Namespace) -> int:
         question = {"maximize": arguments.maximize, "minimize": arguments.minimize}
         asked = values | {flag: value for flag, value in question.items() if value}
         write_html(result, arguments.html, command=command_line(f"plan {job}", model, asked))
-    if arguments.json:
-        print_json(result.to_dict())
-    else:
-        show(plan_report(result))
+    print_result(result, plan_report, arguments.json)
     return 0
 
 

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from llmmem.settings import SELF_SHARDING_FRAMEWORKS
+
 Values = Mapping[str, Any]
 
-_OWN_LOOPS = ("megatron", "nanotron")
 _DEGREES = ("tp", "pp", "cp")
 
 _RIVALS = {
@@ -29,8 +30,8 @@ def displaced(name: str, value: Any, weaker: Values) -> list[str]:
         return []
     names = list(_RIVALS.get(name, ()))
     if name == "fsdp" or (name == "zero_stage" and value > 1):
-        names += ["framework"] if weaker.get("framework") in _OWN_LOOPS else []
-    if name == "framework" and value in _OWN_LOOPS:
+        names += ["framework"] if weaker.get("framework") in SELF_SHARDING_FRAMEWORKS else []
+    if name == "framework" and value in SELF_SHARDING_FRAMEWORKS:
         names += ["fsdp", "zero_stage"] if weaker.get("zero_stage", 0) > 1 else ["fsdp"]
     if name == "num_gpus" and value == 1:
         names += [*_DEGREES, "ep"]
@@ -47,7 +48,7 @@ def misfits(values: Values) -> list[str]:
 
 
 def _deepspeed(values: Values) -> bool:
-    return values.get("zero_stage") is not None and values.get("framework") not in _OWN_LOOPS
+    return values.get("zero_stage") is not None and values.get("framework") not in SELF_SHARDING_FRAMEWORKS
 
 
 _NEEDS: dict[str, Callable[[Values], Any]] = {
@@ -61,7 +62,7 @@ _NEEDS: dict[str, Callable[[Values], Any]] = {
     "sequence_parallel": lambda values: values.get("tp", 0) > 1,
     "pp_schedule": lambda values: values.get("pp", 0) > 1,
     "virtual_stages": lambda values: values.get("pp_schedule") == "interleaved",
-    "selective_recompute": lambda values: values.get("framework") in _OWN_LOOPS,
+    "selective_recompute": lambda values: values.get("framework") in SELF_SHARDING_FRAMEWORKS,
     "lora_targets lora_dropout lora_dtype": lambda values: values.get("lora_rank") or values.get("qlora"),
     "no_kbit_upcast": lambda values: values.get("qlora") or values.get("quantization"),
 }

@@ -49,7 +49,7 @@ class Recorder(Run):
         sharding = model.settings[ShardingSettings]
         self._sequence_split = model.settings[ParallelSettings].tp if sharding.sequence_parallel else 1
         # DTensor keeps a gathered input for backward, where these two gather it again.
-        gathers_again = model.settings[TrainSettings].framework in ("megatron", "nanotron")
+        gathers_again = model.settings[TrainSettings].has_own_parallelism
         self._keeps_gathered = sharding.keep_gathered_inputs or not gathers_again
         # Following shares costs time, and only split or quantized weights need it.
         needs_shares = any(weight.split > 1 or weight.format for weight in model.weights)

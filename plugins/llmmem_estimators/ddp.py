@@ -87,11 +87,7 @@ def llmmem_adjust(model: EmptyModel, timeline: Timeline, hardware: Hardware) -> 
     trains = model.settings.job == "train"
     if layout.cp > 1 or layout.ep > 1:
         timeline.events = _exchanges(model, layout, timeline.events)
-    has_own = (
-        sharding.fsdp
-        or sharding.zero_stage is not None
-        or model.settings[TrainSettings].framework in ("megatron", "nanotron")
-    )
+    has_own = sharding.fsdp or sharding.zero_stage is not None or model.settings[TrainSettings].has_own_parallelism
     if trains and layout.dp * layout.cp > 1 and not has_own:
         model.assume(f"The {layout.dp * layout.cp:,} replicas use DDP; --zero_stage or --fsdp would shard them.")
         _Ddp(model, timeline, hardware).rewrite()

@@ -83,8 +83,7 @@ class _Splitter:
         self._model, self._ranks = model, ranks
         settings = model.settings
         self._splits_vocabulary = (
-            settings[TrainSettings].framework in ("megatron", "nanotron")
-            or settings[InferSettings].engine != "transformers"
+            settings[TrainSettings].has_own_parallelism or settings[InferSettings].engine != "transformers"
         )
         self._splits_logits = self._splits_vocabulary or settings[TensorParallelSettings].vocab_parallel_loss
         self._ways = self._by_structure()

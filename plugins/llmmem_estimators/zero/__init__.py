@@ -23,7 +23,7 @@ __all__ = ["llmmem_model_states"]
 
 
 def _stage(model: EmptyModel) -> int | None:
-    is_own = model.settings[TrainSettings].framework in ("megatron", "nanotron")
+    is_own = model.settings[TrainSettings].has_own_parallelism
     return None if is_own else model.settings[ShardingSettings].zero_stage
 
 
