@@ -1,6 +1,5 @@
 """Parsing the command line, and turning errors into exit statuses."""
 
-import argparse
 import atexit
 import gc
 import io
@@ -12,18 +11,13 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from llmmem.cli.command import Command
+from llmmem.cli.parser import parse
 from llmmem.errors import InputError, one_line, suggest
 from llmmem.plugins import plugins
 
 logger = logging.getLogger("llmmem")
 
-_LEVELS = ("critical", "error", "warning", "info", "debug", "notset")
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 1_000_000
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message[:1].upper()}{message[1:]}. See {self.prog} --help.")
 
 
 class _Formatter(logging.Formatter):
@@ -81,7 +75,7 @@ def _dispatch(argv: list[str]) -> int:
         near = suggest(argv[0], [command.name for command in commands.values()])
         raise InputError(f"There is no command called {argv[0]}.{near} See llmmem --help.")
     try:
-        arguments = _parse(command, argv[1:])
+        arguments = parse(command, argv[1:])
     except SystemExit:  # argparse has printed the help
         return 0
     logger.setLevel(getattr(logging, arguments.logging_level.upper()) or logging.DEBUG)
@@ -94,24 +88,6 @@ def _overview(commands: list[Command]) -> str:
     about = "How much GPU memory a model needs, and whether a job fits."
     closing = "llmmem COMMAND --help lists a command's flags."
     return "\n".join(["usage: llmmem COMMAND [MODEL] [flags]", "", about, "", "commands:", *lines, "", closing])
-
-
-def _parse(command: Command, argv: list[str]) -> argparse.Namespace:
-    # No abbreviations: a flag added later would break the scripts that use them.
-    parser = _Parser(prog=f"llmmem {command.name}", description=command.help, allow_abbrev=False)
-    parser.set_defaults(command=command.name)
-    command.add_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON document instead of tables")
-    parser.add_argument(
-        "-l", "--logging_level", type=str.lower, choices=_LEVELS, default="warning", help="debug adds tracebacks"
-    )
-    parser.usage = f"%(prog)s {'MODEL ' if parser.get_default('named_models') is not None else ''}[flags]"
-    arguments, unknown = parser.parse_known_args(argv)
-    if unknown:
-        known = [word.rstrip(",") for word in parser.format_help().split() if word.startswith("--")]
-        near = suggest(unknown[0].partition("=")[0], known) if unknown[0].startswith("-") else ""
-        raise InputError(f"llmmem {command.name} does not take {unknown[0]}.{near} See {parser.prog} --help.")
-    return arguments
 
 
 def run() -> NoReturn:
