@@ -2,19 +2,26 @@
 
 import copy
 import logging
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import pluggy
 
 from llmmem import hookspecs
-from llmmem.errors import one_line
+from llmmem.errors import InputError, one_line, suggest
 from llmmem.registry import Registry
 from llmmem.settings import Settings, spellings
 
 logger = logging.getLogger("llmmem")
+
+BUILT_IN = "llmmem"
+_CHOICE = "LLMMEM_PLUGINS"
+_with_extras: list["Plugins"] = []
 
 
 @dataclass(frozen=True)
@@ -27,13 +34,17 @@ class PluginInfo:
 
 
 class Plugins:
-    def __init__(self, found: list[EntryPoint]) -> None:
+    def __init__(self, found: list[EntryPoint], extras: Mapping[str, object] | None = None) -> None:
         self.manager = pluggy.PluginManager("llmmem")
         self.manager.add_hookspecs(hookspecs)
         self.hook = self.manager.hook
         self.registry = Registry()
+        self.extras = dict(extras or {})
+        """Plugins that are not installed, by name."""
+        loads = [(entry.name, partial(self._load, entry)) for entry in found]
+        loads += [(name, partial(self._add, plugin, name)) for name, plugin in self.extras.items()]
         # pluggy calls the latest registration first.
-        self.installed = [self._load(entry) for entry in sorted(found, key=lambda entry: entry.name, reverse=True)]
+        self.installed = [load() for _, load in sorted(loads, key=lambda item: item[0], reverse=True)]
         self.installed.reverse()
         self.registry.loaders.sort(key=lambda loader: (loader.order, loader.name))
 
@@ -48,6 +59,9 @@ class Plugins:
             logger.warning("Plugin %s (from %s) was left out: %s.", entry.name, distribution, one_line(error))
             return PluginInfo(entry.name, distribution, version, [], one_line(error))
         return PluginInfo(entry.name, distribution, version, hooks, None)
+
+    def _add(self, plugin: object, name: str) -> PluginInfo:
+        return PluginInfo(name, "", "", self._register(plugin, name), None)
 
     def _register(self, plugin: object, name: str) -> list[str]:
         """Register a plugin whole or not at all, and return the names of its hooks."""
@@ -77,9 +91,73 @@ def _check_settings_differ(registry: Registry) -> None:
             seen.add((command, key))
 
 
+def _is_called(entry: EntryPoint, names: Collection[str]) -> bool:
+    distribution = entry.dist.name if entry.dist else BUILT_IN
+    own = [entry.name] if distribution == BUILT_IN else [entry.name, distribution]
+    return not {*map(_normalized, own)}.isdisjoint(map(_normalized, names))
+
+
+def _normalized(name: str) -> str:
+    return name.lower().replace("-", "_")
+
+
+def _chosen(choice: str | None) -> list[EntryPoint]:
+    """`choice` names the only third-party plugins to load, and, with a minus before them, any to leave out."""
+    found = list(entry_points(group="llmmem"))
+    if choice is None:
+        return found
+    words = choice.replace(",", " ").split()
+    wanted, unwanted = [word for word in words if word[0] != "-"], [word[1:] for word in words if word[0] == "-"]
+    for name in (*wanted, *unwanted):
+        if name != BUILT_IN and (complaint := _complaint(name, found)):
+            logger.warning("%s: %s", _CHOICE, complaint)
+    if wanted or not unwanted:
+        found = [entry for entry in found if (entry.dist and entry.dist.name == BUILT_IN) or _is_called(entry, wanted)]
+    return [entry for entry in found if not _is_called(entry, unwanted)]
+
+
+def _complaint(name: str, found: list[EntryPoint]) -> str | None:
+    if any(_is_called(entry, [name]) for entry in found):
+        return None
+    return f"no plugin is called {name}.{suggest(name, [entry.name for entry in found])} See llmmem plugins."
+
+
 @cache
+def _installed(choice: str | None) -> Plugins:
+    return Plugins(_chosen(choice))
+
+
 def plugins() -> Plugins:
-    return Plugins(list(entry_points(group="llmmem")))
+    return _with_extras[-1] if _with_extras else _installed(os.environ.get(_CHOICE))
+
+
+@contextmanager
+def without_plugins(names: Sequence[str]) -> Iterator[None]:
+    """The choice goes through the environment, so that worker processes make it too."""
+    for name in names:
+        if complaint := _complaint(name, list(entry_points(group="llmmem"))):
+            raise InputError(f"--disable_plugin: {complaint}")
+    before = os.environ.get(_CHOICE)
+    if names:
+        kept = [] if before is None else [before.strip(", ") or BUILT_IN]
+        os.environ[_CHOICE] = ",".join([*kept, *(f"-{name}" for name in names)])
+    try:
+        yield
+    finally:
+        os.environ.pop(_CHOICE, None)
+        os.environ.update({} if before is None else {_CHOICE: before})
+
+
+@contextmanager
+def with_plugin(plugin: object, name: str) -> Iterator[None]:
+    """Put a plugin that is not installed in force, in place of any of that name. A fault in it is raised."""
+    extras = plugins().extras | {name: plugin}
+    found = [entry for entry in _chosen(os.environ.get(_CHOICE)) if entry.name not in extras]
+    _with_extras.append(Plugins([entry for entry in found if entry.module != getattr(plugin, "__name__", "")], extras))
+    try:
+        yield
+    finally:
+        _with_extras.pop()
 
 
 def registered() -> Registry:

@@ -11,9 +11,9 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from llmmem.cli.command import Command
-from llmmem.cli.parser import parse
+from llmmem.cli.parser import parse, split_off_disabled
 from llmmem.errors import InputError, one_line, suggest
-from llmmem.plugins import plugins
+from llmmem.plugins import plugins, without_plugins
 
 logger = logging.getLogger("llmmem")
 
@@ -36,7 +36,9 @@ def main(argv: Sequence[str]) -> int:
     logger.addHandler(handler)
     logger.propagate = False
     try:
-        return _dispatch([_with_underscores(word) for word in argv])
+        disabled, words = split_off_disabled([_with_underscores(word) for word in argv])
+        with without_plugins(disabled):
+            return _dispatch(words)
     except InputError as error:
         logger.critical("%s", error, exc_info=logger.isEnabledFor(logging.DEBUG))
         return 2

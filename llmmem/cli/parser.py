@@ -19,9 +19,23 @@ def add_flags(parser: argparse.ArgumentParser, command: Command) -> None:
     parser.set_defaults(command=command.name)
     command.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON document instead of tables")
+    _add_plugin_choice(parser)
     parser.add_argument(
         "-l", "--logging_level", type=str.lower, choices=_LEVELS, default="warning", help="debug adds tracebacks"
     )
+
+
+def _add_plugin_choice(parser: argparse.ArgumentParser) -> None:
+    about = "leave out a plugin; repeatable"
+    parser.add_argument("--disable_plugin", action="append", default=[], metavar="NAME", help=about)
+
+
+def split_off_disabled(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Plugins bring commands and flags, so those to leave out must be known before the rest is parsed."""
+    parser = _Parser(prog="llmmem", add_help=False, allow_abbrev=False)
+    _add_plugin_choice(parser)
+    arguments, rest = parser.parse_known_args(argv)
+    return arguments.disable_plugin, rest
 
 
 def parse(command: Command, argv: list[str]) -> argparse.Namespace:
