@@ -21,6 +21,7 @@ from llmmem.settings import CardSettings
 from llmmem.units import format_bytes
 
 _USABLE_HOST_MEMORY = 0.7  # of what is available: the profiler and the CPU's libraries need some too
+_QUIET_PROFILER = ("KINETO_LOG_LEVEL", "6")  # it complains on stderr when it finds no GPU
 
 
 @dataclass(kw_only=True, repr=False)
@@ -43,13 +44,14 @@ def measure(job: str, reference: str, values: dict[str, Any]) -> Measurement:
     asked = str(values.get("gpu") or "").lower()
     if asked not in ("", "local", "cpu") or values.get("gpu_memory"):
         raise InputError("llmmem measure runs on this machine. Leave out --gpu and --gpu_memory, or give --gpu cpu.")
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler complains on stderr when it finds no GPU
+    os.environ.setdefault(*_QUIET_PROFILER)
     import torch
 
     on_gpu = asked == "local" or (not asked and torch.cuda.is_available())
     asked_for = make_job(job, reference, values | {"gpu": "local" if on_gpu else "cpu"})
     expected = estimate(asked_for)
-    _check_it_can_run(expected, torch.cuda.mem_get_info()[0] if on_gpu else None)
+    _check_it_is_real(expected)
+    _check_it_has_room(expected, torch.cuda.mem_get_info()[0] if on_gpu else None)
     measured = _run(asked_for, "cuda" if on_gpu else "cpu")
     estimated = {key: getattr(expected, key) for key in measured}
     return Measurement(
@@ -62,7 +64,22 @@ def measure(job: str, reference: str, values: dict[str, Any]) -> Measurement:
     )
 
 
-def _check_it_can_run(expected: Estimate, free_on_gpu: int | None) -> None:
+def peak_on_cpu(job: Job, expected: Estimate, real_run: Callable[[], object] | None) -> int:
+    """Return the most bytes of tensors that `real_run` holds; or, with None, that the job's own step does."""
+    os.environ.setdefault(*_QUIET_PROFILER)
+    if real_run is None:
+        _check_it_is_real(expected)
+    _check_it_has_room(expected, None)
+    if real_run is None:
+        return _run(job, "cpu")["peak_allocated_bytes"]
+
+    def work(begin: Callable[[], None]) -> None:
+        real_run()
+
+    return _on_cpu(work)["peak_allocated_bytes"]
+
+
+def _check_it_is_real(expected: Estimate) -> None:
     settings = expected.settings
     unreal = {
         "--num_gpus above 1": settings["num_gpus"] > 1,
@@ -75,6 +92,9 @@ def _check_it_can_run(expected: Estimate, free_on_gpu: int | None) -> None:
     }
     for name in (name for name, asked in unreal.items() if asked):
         raise InputError(f"llmmem measure cannot run {name} for real. Measure the job without that.")
+
+
+def _check_it_has_room(expected: Estimate, free_on_gpu: int | None) -> None:
     if expected.failure:
         raise InputError(f"The step cannot be traced ({expected.failure.error}), so it may exhaust this machine.")
     room = int(_USABLE_HOST_MEMORY * psutil.virtual_memory().available) if free_on_gpu is None else free_on_gpu
