@@ -83,7 +83,10 @@ class FakeHub:
         return commit
 
     def fail(self, fault, headers=None, matching=""):
-        """Answer paths that hold `matching` with a status, or "stall", "stall_body", "hang_up", "loop" or "page"."""
+        """Answer paths that hold `matching` with a status, or with a fault.
+
+        The faults are "stall", "stall_body", "drip", "drip_body", "hang_up", "loop" and "page".
+        """
         self._faults.append((matching, fault, headers or {}))
 
     def use(self, monkeypatch, home):
@@ -179,6 +182,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(307, {"Location": self.path})
         elif fault == "page":
             self._reply(200, {}, b"<html>Sign in to this network</html>")
+        elif fault in ("drip", "drip_body"):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n" + (b"X-Slow: " if fault == "drip" else b"\r\n"))
+            while not self.hub._closed.wait(0.05):
+                self.wfile.write(b" ")
         if fault in ("stall_body", "hang_up"):
             self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 100\r\n\r\n{")
         if fault in ("stall", "stall_body"):

@@ -11,6 +11,7 @@ from llmmem.configs.section import Section
 from llmmem.configs.syntax import MAX_BYTES, parse, text_of
 from llmmem.errors import InputError, suggest
 from llmmem.plugins import registered
+from llmmem.sources.secrets import without_secrets
 
 MAX_FILES = 32
 _MOST_KEYS_LISTED = 50
@@ -98,7 +99,7 @@ class _Walk:
             return found
         if _HUB_ID.fullmatch(name) and not os.path.exists(name):
             return name
-        reading.missing_model = name[:200]
+        reading.missing_model = without_secrets(name)[:200]
         return None
 
 
@@ -118,7 +119,8 @@ def _contents(name: str) -> bytes:
         neighbours = os.listdir(folder or ".") if "\0" not in path and _can_list(folder or ".") else []
         near = "" if file in neighbours else suggest(file, neighbours)
         reason = getattr(error, "strerror", None) or "it is not a path"
-        raise InputError(f"Cannot read the config {name}: {reason}.{near or ' Check the path.'}") from error
+        message = f"Cannot read the config {without_secrets(name)}: {reason}.{near or ' Check the path.'}"
+        raise InputError(message) from None
 
 
 def _can_list(folder: str) -> bool:

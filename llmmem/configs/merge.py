@@ -13,6 +13,7 @@ from llmmem.configs.reader import NOT_MODELLED, Reading
 from llmmem.errors import InputError
 from llmmem.plugins import registered
 from llmmem.settings import spellings
+from llmmem.sources.secrets import without_secrets
 
 
 @dataclass(frozen=True)
@@ -117,13 +118,16 @@ class Merged:
     def notes(self) -> list[str]:
         """What was read and is in force, what gave way, and last what is not modelled."""
         notes = [note for reading in self._readings for note in (*self._account(reading), *reading.notes)]
-        return sorted(dict.fromkeys([*notes, *self._changes]), key=lambda note: note.startswith(NOT_MODELLED))
+        notes = [without_secrets(note) for note in (*notes, *self._changes)]
+        return sorted(dict.fromkeys(notes), key=lambda note: note.startswith(NOT_MODELLED))
 
     def _account(self, reading: Reading) -> list[str]:
         own = {name: self._choices[name] for name in self.values if self._choices[name].reading is reading}
         model = {"model": reading.model} if reading is self._describer and reading.model else {}
         written = model | {name: choice.value for name, choice in own.items() if not choice.is_implied}
         implied = {name: choice.value for name, choice in own.items() if choice.is_implied}
+        if not reading.text:  # of a live script
+            return [f"From {reading.file}: {_listed(written)}."] if written else []
         account = [f"Read {reading.file} ({reading.format}): {_listed(written) or 'nothing that is in force'}."]
         if reading.missing_model:
             account.append(f"{reading.file} names the model {reading.missing_model}, which is out of reach.")

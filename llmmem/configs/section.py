@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NoReturn, TypeVar
 
 from llmmem.errors import InputError, suggest
+from llmmem.sources.secrets import without_secrets
 
 Value = TypeVar("Value")
 
@@ -141,7 +142,7 @@ class Section:
 
     def refuse(self, key: str, expected: str) -> NoReturn:
         value = self._values.get(key)
-        found = "a section" if isinstance(value, dict) else "a list" if isinstance(value, list) else repr(value)[:60]
+        found = {dict: "a section", list: "a list"}.get(type(value)) or without_secrets(repr(value))[:60]
         raise InputError(f"{self._file}: {self._path}{key} is {found}, but must be {expected}. Correct it.")
 
     def unread(self) -> Iterator[str]:
@@ -149,7 +150,7 @@ class Section:
         for key, value in self._values.items():
             if key not in self._known and value not in (None, "", [], {}) and not _matches(key, self._patterns):
                 near = suggest(key, self._known).strip()
-                yield f"{self._path}{key[:80]}" + (f" ({near[0].lower()}{near[1:]})" if near else "")
+                yield f"{self._path}{without_secrets(key)[:80]}" + (f" ({near[0].lower()}{near[1:]})" if near else "")
         for child in self._children.values():
             yield from child.unread()
 

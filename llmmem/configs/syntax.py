@@ -6,12 +6,13 @@ from typing import Any
 import yaml
 
 from llmmem.errors import InputError
+from llmmem.limits import MAX_DEPTH, check_depth
 from llmmem.sources.text import decode, parse_json
 from llmmem.units import MIB, format_bytes
 
 MAX_BYTES = MIB  # a long list of data sets makes about 20 KiB
-MAX_DEPTH = 32
 MAX_VALUES = 50_000  # with every alias written out
+_CHARACTERS_IN_A_VALUE = 100  # a long text counts as several, or aliases of it could fill the memory
 
 _PREAMBLE = re.compile(r"(?:\s++|//[^\n]*+|/\*.*?\*/|```\w*+)*+", re.DOTALL)
 _NOT_YAML = ("{", "[", "<", "version https://git-lfs")  # `parse_json` has words for each of these
@@ -35,17 +36,8 @@ def parse(text: str, name: str) -> dict[str, Any]:
     if body and (is_flow_yaml or not body.startswith(_NOT_YAML)):
         return _parse_yaml(text, name)
     document = parse_json(text.encode(errors="replace"), name)
-    _check_depth(document, name)
+    check_depth(document, name)
     return document
-
-
-def _check_depth(document: object, name: str) -> None:
-    level = [document]
-    for _ in range(MAX_DEPTH):
-        groups = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        level = [item for group in groups for item in group]
-    if level:
-        raise InputError(f"{name} is nested more than {MAX_DEPTH} levels deep. Check the file.")
 
 
 class _BoundedLoader(yaml.SafeLoader):
@@ -67,7 +59,7 @@ class _BoundedLoader(yaml.SafeLoader):
             _require(id(node) in self._sizes, "this alias is inside what it stands for", event)
             self._values += self._sizes[id(node)]
         else:
-            self._values += 1
+            self._values += 1 + len(getattr(event, "value", "")) // _CHARACTERS_IN_A_VALUE
             self._sizes[id(node)] = self._values - before
         _require(self._values <= MAX_VALUES, f"it holds over {MAX_VALUES:,} values, counting aliases in full", event)
         return node
@@ -95,7 +87,8 @@ def _parse_yaml(text: str, name: str) -> dict[str, Any]:
     try:
         documents = [document for document in yaml.load_all(text, _BoundedLoader) if document is not None]
     except yaml.MarkedYAMLError as error:
-        raise InputError(f"{name} is not valid YAML ({_explain(error)}") from error
+        # PyYAML's own message quotes the line, which may hold a token.
+        raise InputError(f"{name} is not valid YAML ({_explain(error)}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"{name} is not text (line {line} holds a control character). Check the path.") from error
@@ -105,7 +98,7 @@ def _parse_yaml(text: str, name: str) -> dict[str, Any]:
         raise InputError(f"{name} holds {len(documents)} YAML documents. Give each a file and a --config of its own.")
     if not documents or not isinstance(documents[0], dict):
         raise InputError(f"{name} holds no `key: value` lines. Give a YAML or JSON config file.")
-    _check_depth(documents[0], name)
+    check_depth(documents[0], name)
     return documents[0]
 
 

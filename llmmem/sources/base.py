@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from llmmem.errors import InputError
+from llmmem.limits import check_counts, check_depth
 from llmmem.sources.text import parse_json
 from llmmem.sources.visitor import screen_config
 from llmmem.units import format_bytes
@@ -51,6 +52,7 @@ class Source(ABC):
         if name not in self._documents:
             data = self.read(name, MAX_JSON_BYTES)
             self._documents[name] = None if data is None else parse_json(data, self.describe(name))
+            check_depth(self._documents[name], self.describe(name))
         return self._documents[name]
 
     def config(self) -> dict[str, Any] | None:
@@ -63,6 +65,7 @@ class Source(ABC):
         if config is None and self.file:
             raise InputError(f"{self.location} has no file {self.file}. Check the name, or give the model alone.")
         screen_config(config, f"The config of {self.text}")
+        check_counts(config or {}, self.text)
         return config
 
     def describe(self, name: str) -> str:

@@ -4,12 +4,15 @@
 """
 
 import re
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Literal
 
 from llmmem.errors import InputError, one_line
+from llmmem.sources.secrets import without_secrets
 from llmmem.sources.visitor import asking_hub, visitor
 
 if TYPE_CHECKING:
@@ -99,9 +102,9 @@ class Reply:
         return f"HTTP {self.status}: {message}" if message else f"HTTP {self.status}"
 
     def _wait(self) -> str:
-        wait = re.search(r"\bt=(\d+)", self.headers.get("ratelimit", ""))
-        wait = wait or re.fullmatch(r"(\d+)", self.headers.get("retry-after", ""))
-        return f"{wait[1]} seconds" if wait else "a few minutes"
+        delay = re.search(r"\bt=(\d+)", self.headers.get("ratelimit", ""))
+        delay = delay or re.fullmatch(r"(\d+)", self.headers.get("retry-after", ""))
+        return f"{delay[1]} seconds" if delay else "a few minutes"
 
 
 def endpoint() -> str:
@@ -157,7 +160,7 @@ def _follow(url: str, headers: dict[str, str], seconds: float) -> tuple["httpx2.
         raise HubFailure("unreachable", type(error).__name__) from None
     file_headers: dict[str, str] = {}
     for _ in range(_MAX_REDIRECTS):
-        response = client.send(request, stream=True, follow_redirects=False)
+        response = _send(client, request, 2 * seconds)  # one wait to connect, and one for the answer
         file_headers = {key: response.headers[key] for key in _FILE_HEADERS if key in response.headers} | file_headers
         if response.next_request is None:
             return response, file_headers
@@ -166,6 +169,23 @@ def _follow(url: str, headers: dict[str, str], seconds: float) -> tuple["httpx2.
     raise HubFailure("garbled", "it redirects without end")
 
 
+def _send(client: "httpx2.Client", request: "httpx2.Request", seconds: float) -> "httpx2.Response":
+    """The client's timeout starts again with each byte, so a server that drips its headers needs a clock outside it."""
+    answer: Future[httpx2.Response] = Future()
+
+    def send() -> None:
+        try:
+            answer.set_result(client.send(request, stream=True, follow_redirects=False))
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=send, daemon=True).start()  # a pool's thread would be waited for at exit
+    if not wait([answer], seconds).done:
+        answer.add_done_callback(lambda late: late.exception() or late.result().close())
+        raise HubFailure("stalled", f"{seconds:g}")
+    return answer.result()
+
+
 def _without_token(text: str) -> str:
     secret = token()
-    return text.replace(secret, "***") if secret else text
+    return without_secrets(text.replace(secret, "***") if secret else text)

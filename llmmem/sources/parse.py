@@ -6,10 +6,12 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from llmmem.errors import InputError, suggest
+from llmmem.limits import check_counts, check_depth
 from llmmem.settings import ModelSettings
 from llmmem.sources.base import Source
 from llmmem.sources.hub import HubSource
 from llmmem.sources.local import LocalSource, PastedSource, StdinSource
+from llmmem.sources.secrets import without_secrets
 from llmmem.sources.visitor import PASTED_MODEL, Visitor, visitor
 
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
@@ -24,6 +26,10 @@ _PAGE = re.compile(
 def open_source(text: str, settings: ModelSettings) -> Source:
     """Nothing is read yet, and the network is not touched."""
     text = text.strip()
+    if without_secrets(text) != text and (visitor() or not os.path.exists(text)):  # the name goes into every report
+        raise InputError(f"{without_secrets(text)} holds a password or a token. Leave it out, and set HF_TOKEN.")
+    check_depth(settings.set, "--set")
+    check_counts(settings.set, "--set")
     if guest := visitor():
         return _for_visitor(text, settings, guest)
     if text == "-":
@@ -77,7 +83,7 @@ def _hub_page(text: str, settings: ModelSettings) -> Source:
         url = urlsplit(text if "://" in text else f"https://{text}")
     except ValueError as error:
         raise InputError(f"{text} is not a valid address. Give the model's id, such as owner/name.") from error
-    mirror = urlsplit(os.environ.get("HF_ENDPOINT", "")).netloc
+    mirror = os.environ.get("HF_ENDPOINT", "").partition("://")[2].rpartition("@")[2].partition("/")[0]
     page = _PAGE.fullmatch(url.path.strip("/"))
     if not page or url.netloc not in (*_HUB_HOSTS, mirror) or url.path.startswith(("/datasets/", "/spaces/")):
         raise InputError(f"{text} is not a model's page on the Hub. Give an id such as owner/name, or a local path.")

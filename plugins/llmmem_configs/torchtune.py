@@ -66,7 +66,7 @@ def _interpolated(text: str, document: Mapping[str, Any]) -> str:
 
     for _ in range(4):  # bounded, since keys can refer to each other
         text = re.sub(r"\$\{([\w.]+)\}", value_of, text[:1000])
-    return text
+    return text[:1000]
 
 
 def _component(config: Section) -> str:

@@ -9,14 +9,14 @@ from llmmem_loaders.checkpoint.header import MAX_HEADER_BYTES, malformed, trunca
 # Reads double in size: a vocabulary takes few requests, and little is fetched beyond the header's end.
 _FIRST_READ = 64 * 1024
 _LARGEST_READ = 2 * 1024**2
-_MAX_STRINGS = 2**22  # several times the largest vocabulary
+_MAX_ITEMS = 2**22  # five times the largest vocabulary with its merges
 
 
 class Cursor:
     def __init__(self, source: Source, name: str) -> None:
         self.label = source.describe(name)
         self.order = "<"
-        self.position = 0
+        self.position = self._items = 0
         self._source, self._name = source, name
         self.first_bytes, self.size = source.read_range(name, 0, _FIRST_READ)
         self._data = bytearray(self.first_bytes)
@@ -34,7 +34,7 @@ class Cursor:
     def count(self, most: int, things: str) -> int:
         count: int = self.number("Q")
         if count > most:
-            raise self.malformed(f"it claims {count:,} {things}")
+            raise self.malformed(f"it claims {count:,} {things}, over the limit of {most:,}")
         return count
 
     def string(self) -> str:
@@ -43,9 +43,14 @@ class Cursor:
     def skip_numbers(self, code: str, count: int) -> None:
         self._skip(count * struct.calcsize(code))
 
+    def expect_items(self, count: int) -> None:
+        """Count the items of lists that have to be read one by one."""
+        self._items += count
+        if self._items > _MAX_ITEMS:
+            raise self.malformed(f"its lists claim {self._items:,} items, over the limit of {_MAX_ITEMS:,}")
+
     def skip_strings(self, count: int) -> None:
-        if count > _MAX_STRINGS:
-            raise self.malformed(f"it claims a list of {count:,} strings")
+        self.expect_items(count)
         length_at = struct.Struct(f"{self.order}Q").unpack_from
         for _ in range(count):
             self._skip(8)

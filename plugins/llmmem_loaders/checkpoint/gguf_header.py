@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llmmem import InputError, Source, Weight
 from llmmem_loaders.checkpoint.gguf_cursor import Cursor
-from llmmem_loaders.checkpoint.header import MAX_DIMENSIONS, Header, reject_stand_in, truncated
+from llmmem_loaders.checkpoint.header import MAX_DIMENSIONS, Header, fault_in_name, reject_stand_in, truncated
 
 # gguf 0.19, constants.py: GGUFValueType as `struct` codes, and GGUF_DEFAULT_ALIGNMENT.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -83,6 +83,7 @@ def _read_metadata(cursor: Cursor, count: int) -> dict[str, Any]:
             continue
         kind, length = cursor.number("I"), cursor.number("Q")
         if kind in _NUMBERS and length <= _MAX_KEPT_ITEMS and not key.startswith("tokenizer."):
+            cursor.expect_items(length)
             metadata[key] = cursor.numbers(_NUMBERS[kind], length)
         else:
             _skip_items(cursor, kind, length)
@@ -98,6 +99,7 @@ def _skip_items(cursor: Cursor, kind: int, length: int, depth: int = 0) -> None:
     elif depth >= _MAX_NESTING or length > _MAX_ENTRIES:
         raise cursor.malformed("its lists are nested beyond reason")
     else:
+        cursor.expect_items(length)
         for _ in range(length):
             _skip_items(cursor, cursor.number("I"), cursor.number("Q"), depth + 1)
 
@@ -110,6 +112,8 @@ def _code(kind: int, cursor: Cursor) -> str:
 
 def _read_entry(cursor: Cursor) -> _Entry:
     name, rank = cursor.string(), cursor.number("I")
+    if fault := fault_in_name(name):
+        raise cursor.malformed(fault)
     if rank > MAX_DIMENSIONS:
         raise cursor.malformed(f"a tensor claims {rank:,} dimensions")
     shape = tuple(reversed(cursor.numbers("Q", rank)))  # ggml lists the fastest dimension first

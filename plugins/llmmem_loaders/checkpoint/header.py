@@ -7,6 +7,8 @@ from llmmem import InputError, Weight
 
 MAX_HEADER_BYTES = 100_000_000  # safetensors 0.8, src/tensor.rs
 MAX_DIMENSIONS = 64  # numpy's limit
+_LONGEST_NAME = 1024
+_MOST_LEVELS = 64
 
 
 @dataclass
@@ -23,6 +25,12 @@ def reject_stand_in(start: bytes, label: str) -> None:
         raise InputError(f"{label} is a Git LFS pointer, not the file itself. Run `git lfs pull`, or give the Hub id.")
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise InputError(f"{label} is a web page, not a checkpoint. Download the raw file, or give the Hub id.")
+
+
+def fault_in_name(name: str) -> str | None:
+    if len(name) > _LONGEST_NAME or name.count(".") >= _MOST_LEVELS:
+        return f"the name of tensor {name[:60]}... is over {_LONGEST_NAME:,} characters or {_MOST_LEVELS} levels"
+    return None
 
 
 def truncated(label: str, size: int, needed: int) -> InputError:

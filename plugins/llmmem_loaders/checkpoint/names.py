@@ -8,7 +8,7 @@ from llmmem import InputError, Source
 Assume = Callable[[str], None]
 
 _SHARD = re.compile(r"-(\d{1,6})-of-(\d{1,6})(?=\.[^/]+$)")
-_MAX_SHARDS = 10_000
+MAX_SHARDS = 10_000
 
 
 def is_index(name: str) -> bool:
@@ -38,7 +38,7 @@ def first_of_each_set(names: Sequence[str]) -> list[str]:
 def shards_of(name: str, present: Sequence[str] = ()) -> list[str]:
     """Return every file of the set that `name` belongs to, whether or not it is there."""
     match = _SHARD.search(name)
-    if not match or not 0 < int(match[2]) <= _MAX_SHARDS:
+    if not match or not 0 < int(match[2]) <= MAX_SHARDS:
         return [name]
 
     def shard(number: int) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from llmmem import InputError, Source
 from llmmem_loaders.checkpoint.names import (
+    MAX_SHARDS,
     Assume,
     first_of_each_set,
     is_gguf,
@@ -87,7 +88,9 @@ def _indexed(source: Source, index: str) -> list[str]:
     weight_map = document.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(map(_is_file_name, weight_map.values())):
         raise InputError(f"{label} needs a weight_map from tensor names to files in its folder. Download it again.")
-    return [posixpath.join(posixpath.dirname(index), name) for name in sorted(set(weight_map.values()))]
+    if len(shards := set(weight_map.values())) > MAX_SHARDS:
+        raise InputError(f"{label} lists {len(shards):,} files, over the limit of {MAX_SHARDS:,}. Check the file.")
+    return [posixpath.join(posixpath.dirname(index), name) for name in sorted(shards)]
 
 
 def _is_file_name(name: object) -> bool:

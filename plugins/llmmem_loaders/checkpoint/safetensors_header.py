@@ -10,6 +10,7 @@ from llmmem_loaders.checkpoint.header import (
     MAX_DIMENSIONS,
     MAX_HEADER_BYTES,
     Header,
+    fault_in_name,
     malformed,
     reject_stand_in,
     truncated,
@@ -71,6 +72,8 @@ def _header_length(start: bytes, size: int, label: str) -> int:
 
 
 def _weight(name: str, entry: Any, label: str) -> Weight:
+    if fault := fault_in_name(name):
+        raise _malformed(label, fault)
     fields = entry if isinstance(entry, dict) else {}
     code, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
     if not (isinstance(code, str) and code and isinstance(shape, list) and isinstance(offsets, list)):
