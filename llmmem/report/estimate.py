@@ -8,6 +8,7 @@ from rich.console import RenderableType
 
 from llmmem.estimate import Estimate, Tensors
 from llmmem.layers import folded_name
+from llmmem.report.narrow import BAR
 from llmmem.report.terminal import assumptions, facts, plain, table
 from llmmem.units import format_bytes
 
@@ -25,7 +26,15 @@ _COUNTERS = {"peak_allocated_bytes": "Allocated", "peak_reserved_bytes": "Reserv
 
 
 def estimate_report(estimate: Estimate, layers: bool = False) -> list[RenderableType]:
-    report = [_heading(estimate), "", *_verdict(estimate), "", facts(_counters(estimate)), "", *_breakdown(estimate)]
+    report = [
+        _heading(estimate),
+        "",
+        *verdict_lines(estimate),
+        "",
+        facts(_counters(estimate)),
+        "",
+        *_breakdown(estimate),
+    ]
     rows = ([_tensor_name(item), _tensor_kind(item), format_bytes(item.bytes)] for item in estimate.largest_tensors)
     report += ["", table(["Largest at the peak", "Tensor"], ["Size"], rows)]
     if len(estimate.ranks) > 1:
@@ -48,7 +57,7 @@ def _heading(estimate: Estimate) -> RenderableType:
     return plain(estimate.model, "bold") + plain(f" ({estimate.library}): {', '.join(parts)}")
 
 
-def _verdict(estimate: Estimate) -> Iterator[RenderableType]:
+def verdict_lines(estimate: Estimate) -> Iterator[RenderableType]:
     needed = format_bytes(estimate.device_bytes)
     word, style = _VERDICTS.get(estimate.verdict or "", ("", "bold"))
     card = f" on {estimate.gpu}" if estimate.gpu else ""
@@ -90,7 +99,7 @@ def _breakdown(estimate: Estimate) -> Iterator[RenderableType]:
     has_phases = estimate.method == "trace"
     yield plain(f"The peak is in the {estimate.peak_phase} phase{where}" if has_phases else "What takes it", "bold")
     yield facts(
-        (name, f"{format_bytes(size):>12}  {'█' * round(_BAR_WIDTH * size / estimate.peak_allocated_bytes)}")
+        (name, f"{format_bytes(size):>12}  {BAR * round(_BAR_WIDTH * size / estimate.peak_allocated_bytes)}")
         for name, size in estimate.breakdown.items()
         if size
     )

@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from llmmem.report.narrow import BAR
 from llmmem.report.terminal import as_text
 
 
@@ -22,7 +23,7 @@ def as_html(items: Iterable[RenderableType]) -> str:
 
 def words(item: RenderableType) -> str:
     text = item if isinstance(item, str) else item.plain if isinstance(item, Text) else as_text([item])
-    return escape(text.replace("█", "").strip())
+    return escape(text.replace(BAR, "").strip())
 
 
 def _paragraph(item: RenderableType) -> str:
