@@ -1,6 +1,6 @@
 """The plugin that adds llmmem's own commands."""
 
-from llmmem.cli import collect, counts, estimate, gpus, measure, plan, plugins, summary, web
+from llmmem.cli import collect, completion, counts, estimate, gpus, measure, plan, plugins, summary, web
 from llmmem.hookspecs import hookimpl
 from llmmem.registry import Registry
 
@@ -9,3 +9,4 @@ from llmmem.registry import Registry
 def llmmem_register(registry: Registry) -> None:
     registry.commands += [*summary.COMMANDS, *estimate.COMMANDS, *counts.COMMANDS, *measure.COMMANDS]
     registry.commands += [*plan.COMMANDS, *collect.COMMANDS, *web.COMMANDS, gpus.COMMAND, plugins.COMMAND]
+    registry.commands.append(completion.COMMAND)
