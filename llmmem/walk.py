@@ -19,6 +19,7 @@ from llmmem.experts import Routing
 from llmmem.layers import Failure
 from llmmem.model import EmptyModel
 from llmmem.records import record_weights
+from llmmem.trace import loops
 from llmmem.trace.empty import empty_tensors, undisturbed
 from llmmem.trace.mult_adds import mult_adds
 from llmmem.trace.operators import Args, Kwargs, Operator
@@ -107,7 +108,8 @@ def watching(module: nn.Module, watcher: Any) -> Iterator[None]:
             hooks.append(layer.register_forward_pre_hook(partial(watcher.enter, name), prepend=True))
             hooks.append(layer.register_forward_hook(partial(_leave, watcher, name), always_call=True))
     try:
-        yield
+        with loops.shortened(module):
+            yield
     finally:
         for hook in hooks:
             hook.remove()

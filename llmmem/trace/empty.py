@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from llmmem.model import EmptyModel
 from llmmem.plugins import plugins
-from llmmem.trace import operators, private, rules
+from llmmem.trace import loops, operators, private, rules
 from llmmem.trace.operators import Args, Kwargs, Operator
 
 Observer = Callable[[Operator, Args, Kwargs, Any], None]
@@ -23,6 +23,7 @@ Observer = Callable[[Operator, Args, Kwargs, Any], None]
 META = torch.device("meta")
 _LARGE_HOST_TENSOR = 2**20  # elements
 _LITERALS = (torch.tensor, torch.as_tensor, torch.asarray)
+_READERS = (torch.Tensor.numpy, torch.Tensor.__format__)
 _ONE_AT_A_TIME = threading.RLock()  # the random state, the default dtype and torch's kernel tables are process-wide
 
 
@@ -56,6 +57,8 @@ class _Operators(private.DispatchMode):
         result = (
             rule(rules.Call(operator, args, kwargs, self._assume)) if rule else operators.run(operator, args, kwargs)
         )
+        if loops.running:
+            loops.running[0].note(operator, args, result)
         if self._observer:
             self._observer(operator, args, kwargs, result)
         return result
@@ -92,8 +95,8 @@ class _Literals(TorchFunctionMode):
             func, args, kwargs = torch.tensor, args[1:], {"dtype": args[0].dtype, "device": args[0].device} | kwargs
         if func in _LITERALS and args and not isinstance(args[0], torch.Tensor):
             return _literal(func, args, kwargs)
-        if func is torch.Tensor.numpy and args[0].is_meta:
-            args = (args[0].cpu(),)
+        if func in _READERS and args[0].is_meta and (func is torch.Tensor.numpy or not args[0].dim()):
+            args = (args[0].cpu(), *args[1:])
         return func(*args, **kwargs)
 
 

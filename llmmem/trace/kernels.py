@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from llmmem.hardware import Hardware
-from llmmem.trace import autocast, private
+from llmmem.trace import autocast, private, recurrent
 from llmmem.trace.attention import attend
 
 aten = torch.ops.aten
@@ -53,7 +53,7 @@ def _softmax(fused: Callable[..., Tensor], source: Tensor, dim: int, dtype: torc
 def kernels_of(hardware: Hardware, *, with_autocast: bool) -> Iterator[None]:
     kernels: dict[str, Callable[..., Any]] = {"scaled_dot_product_attention": partial(attend, hardware)}
     if not hardware.is_cpu:
-        kernels |= {"dropout": _dropout, "rms_norm": _rms_norm}
+        kernels |= {"dropout": _dropout, "rms_norm": _rms_norm, **recurrent.KERNELS}
         kernels["softmax.int"] = partial(_softmax, aten._softmax)
         kernels["log_softmax.int"] = partial(_softmax, aten._log_softmax)
     policies = autocast.CPU_POLICIES if hardware.is_cpu else autocast.CUDA_POLICIES

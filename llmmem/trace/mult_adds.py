@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from llmmem.trace import loops
 from llmmem.trace.operators import Args, Operator
 
 
@@ -53,4 +54,4 @@ _RULES = {
 
 def mult_adds(operator: Operator, args: Args, result: Any) -> int:
     count = _RULES.get(operator.name)
-    return count(args, result) if count else 0
+    return count(args, result) * loops.times() if count else 0

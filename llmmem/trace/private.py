@@ -1,7 +1,9 @@
 """Every private interface of torch that llmmem leans on. `tests/core/test_private.py` fails when one changes."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -13,6 +15,7 @@ __all__ = ["DispatchMode", "OpOverload"]
 
 # No stock build of torch registers anything on it.
 _SPARE_KEY = torch._C.DispatchKey.AutocastHPU  # type: ignore[attr-defined]
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _BEGIN = "llmmem: the step begins"
 
 
@@ -45,8 +48,37 @@ def is_composite(op: OpOverload) -> bool:
 
 def hook_tables(module: torch.nn.Module) -> list[dict[int, object]]:
     """Return a module's own tables of forward and backward hooks."""
-    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return [vars(module)[name] for name in names if name in vars(module)]
+    return [vars(module)[name] for name in _HOOK_TABLES if name in vars(module)]
+
+
+def with_hooks(state: dict[str, Any], keeps: Callable[[object], bool]) -> dict[str, Any]:
+    """Return a module's attributes with only some of its forward and backward hooks, and none for state dicts."""
+    kept = {name: {key: hook for key, hook in state.get(name, {}).items() if keeps(hook)} for name in _HOOK_TABLES}
+    kept |= {name: {} for name in state if "state_dict" in name and name.endswith("_hooks")}
+    return state | {name: OrderedDict(table) for name, table in kept.items()}
+
+
+def module_tables(state: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the parameters, the buffers and the children among a module's attributes."""
+    return [dict(state[name]) for name in ("_parameters", "_buffers", "_modules")]
+
+
+def unsharded_class(module: torch.nn.Module) -> type:
+    """`fully_shard` gives a module a class that it makes on the spot."""
+    return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed.fsdp"))
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has a storage of its own, unlike a sparse or a distributed one."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+    return tensor.layout == torch.strided and not is_wrapper and not torch.nn.parameter.is_lazy(tensor)
+
+
+def storage_sizes(tensors: Iterable[torch.Tensor], device: torch.device) -> dict[int, int]:
+    """Return the bytes of the storages on a device, by address. Of a distributed tensor, this rank's shard counts."""
+    local = (getattr(tensor, "_local_tensor", tensor) for tensor in tensors)
+    storages = (tensor.untyped_storage() for tensor in local if is_plain(tensor) and tensor.device == device)
+    return {storage.data_ptr(): storage.nbytes() for storage in storages}
 
 
 @contextmanager
@@ -102,10 +134,24 @@ def cpu_peak(work: Callable[[Callable[[], None]], None]) -> int:
             pass
 
     gc.collect()  # what an earlier profile saw allocated would count against this one when freed
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+    peaks: list[int] = []
+    with cpu_growth(peaks.append):
         work(begin)
+    return peaks[0]
+
+
+@contextmanager
+def cpu_growth(report: Callable[[int], None]) -> Iterator[None]:
+    """On leaving, report the most bytes of CPU tensors that were made within this and alive at once."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler complains on stderr when it finds no GPU
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        yield
     live = peak = 0
     for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
         live += event.nbytes() if event.name() == "[memory]" else 0
         peak = live if event.name() == _BEGIN else max(peak, live)
-    return peak
+    report(peak)
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd._profiler_enabled())

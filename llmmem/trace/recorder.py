@@ -59,7 +59,7 @@ class Recorder(Run):
     @contextmanager
     def recording(self) -> Iterator[None]:
         model = self._model
-        with_autocast = model.settings[TrainSettings].mixed_precision != "no"
+        with_autocast = model.settings[TrainSettings].mixed_precision != "no" or model.script is not None
         with ExitStack() as stack:
             stack.enter_context(empty_tensors(self._assume, self._observe))
             stack.enter_context(kernels_of(self.hardware, with_autocast=with_autocast))

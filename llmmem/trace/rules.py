@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmmem.trace import operators, values
+from llmmem.trace import loops, operators, values
 from llmmem.trace.operators import Args, Kwargs, Operator
 
 BALANCED = "Choices that depend on the weights (which expert, which proposal) are spread evenly over the candidates."
@@ -85,6 +85,27 @@ def _move(call: Call) -> Any:
 @rule("copy_")
 def _copy(call: Call) -> Any:
     return call.run() if call.args[0].is_meta else call.args[0].copy_(call.read(call.args[1]))
+
+
+@rule("cat", "stack")
+def _join(call: Call) -> Any:
+    """One result of a shortened loop stands for those of the turns that were skipped."""
+    counts = [loops.copies(item) for item in call.args[0]]
+    if sum(counts) == len(counts):
+        return call.run()
+    dim = call.argument(1, "dim", 0)
+    pieces = [item.unsqueeze(dim) if call.operator.name == "stack" else item for item in call.args[0]]
+    shape = list(pieces[0].shape)
+    shape[dim] = sum(piece.shape[dim] * count for piece, count in zip(pieces, counts, strict=True))
+    return pieces[-1].new_empty(shape)
+
+
+@rule("masked_fill", "masked_fill_")
+def _masked_fill(call: Call) -> Any:
+    """CUDA takes its value from a tensor on the host; the meta kernel refuses one."""
+    if isinstance(value := call.args[2], Tensor) and not value.is_meta:
+        call.args = (*call.args[:2], known_meta(value))
+    return call.run()
 
 
 def _counting(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Tensor:

@@ -2,12 +2,34 @@
 
 from typing import TYPE_CHECKING
 
-from llmmem import EmptyModel, InputError, Loader, ModelSettings, Registry, Settings, Source, hookimpl, open_source
+from pydantic import Field
+
+from llmmem import (
+    EmptyModel,
+    InputError,
+    Loader,
+    ModelSettings,
+    Registry,
+    Settings,
+    SettingsGroup,
+    Source,
+    hookimpl,
+    open_source,
+)
 
 if TYPE_CHECKING:
     from torch import nn
 
 _ADAPTER = "adapter_config.json"
+
+
+class KernelSettings(SettingsGroup):
+    title = "work"
+    commands = ("train", "infer")
+
+    no_fused_scans: bool = Field(
+        False, description="Mamba and linear attention run without mamba-ssm, causal-conv1d and flash-linear-attention"
+    )
 
 
 class TransformersLoader(Loader):
@@ -60,3 +82,4 @@ def _holds_only_gguf(source: Source) -> bool:
 @hookimpl
 def llmmem_register(registry: Registry) -> None:
     registry.loaders.append(TransformersLoader())
+    registry.settings.append(KernelSettings)

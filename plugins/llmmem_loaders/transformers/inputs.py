@@ -13,6 +13,9 @@ from llmmem_loaders.transformers import media
 
 DEFAULT_TOKENS = 2048
 CHOICES = 2
+INSTRUCTION_TOKENS = 32
+_PLACEHOLDER_KEYS = ("image_token_id", "image_token_index", "video_token_id")
+_IMAGE_MARKS = ("mm_token_type_ids", "token_type_ids", "image_embeds_position_mask")
 _LIMIT_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _POSITION_TABLE = re.compile(r"(^|[._])(wpe|pos(ition(s|al)?)?)([._]|$)")
 
@@ -30,17 +33,23 @@ class InputMaker:
         )
         self._image_plan: tuple[media.ImageLayout, int] | None = None
         self._image_planned = False
+        self._no_image = "no valid image could be made"
+        self._audio_variant: int | None = None
 
     def make(self, device: str) -> dict[str, Any]:
         maker = media.MediaMaker(self.model, self.module, self.accepts, device)
         main = self.module.main_input_name
-        is_text = "input_ids" in self.accepts and (main == "input_ids" or "decoder_input_ids" not in self.accepts)
+        is_text = "input_ids" in self.accepts and (
+            main == "input_ids" or "decoder_input_ids" not in self.accepts or self._placeholder() is not None
+        )
+        decoder = {"decoder_input_ids": self.tokens(device)} if self.is_encoder_decoder else {}
         if is_text or not self.accepts & media.NAMES:
-            inputs = self._text_with_media(maker, device)
+            inputs = self._text_with_media(maker, device) | decoder
         else:
-            inputs = maker.alone(main)
-        if self.is_encoder_decoder:
-            inputs["decoder_input_ids"] = self.tokens(device)
+            name = maker.main_name()
+            if name in media.AUDIO_NAMES and self._audio_variant is None:
+                self._audio_variant = maker.audio_variant(name, decoder)
+            inputs = maker.alone(name, self._audio_variant or 0) | decoder
         if type(self.module).__name__.endswith("ForMultipleChoice"):
             self.model.assume(f"Each question has {CHOICES} choices.")
             inputs = {key: torch.stack([value] * CHOICES, 1) for key, value in inputs.items()}
@@ -120,11 +129,11 @@ class InputMaker:
         end = getattr(self.text_config, "eos_token_id", None)
         if isinstance(end, int) and getattr(self.config, "is_encoder_decoder", False):
             tokens[:, -1] = end  # classifiers read the last end-of-sequence token
-        placeholder = getattr(self.config, "image_token_id", None) or getattr(self.config, "image_token_index", None)
-        if "pixel_values" in self.accepts and placeholder is None:
-            inputs |= maker.image(maker.layouts()[0])
-        elif "pixel_values" in self.accepts:
-            inputs |= self._image_in_text(maker, tokens, placeholder)
+        if "qformer_input_ids" in self.accepts:
+            self.model.assume(f"The instruction that the Q-Former reads is {INSTRUCTION_TOKENS} tokens long.")
+            inputs["qformer_input_ids"] = self.tokens(device, INSTRUCTION_TOKENS)
+        if "pixel_values" in self.accepts:
+            inputs |= self._image(maker, inputs)
         if self.accepts & media.AUDIO_NAMES:
             if hasattr(self.module, "get_audio_features") and hasattr(self.module, "get_text_features"):
                 inputs |= maker.alone("input_features")
@@ -132,13 +141,30 @@ class InputMaker:
                 self.model.assume("The inputs hold no audio, so the audio tower does not run.")
         return inputs
 
-    def _image_in_text(self, maker: media.MediaMaker, tokens: torch.Tensor, placeholder: Any) -> dict[str, Any]:
+    def _placeholder(self) -> int | None:
+        """The token that holds an image's place in the text."""
+        found = (getattr(self.config, key, None) for key in _PLACEHOLDER_KEYS)
+        return next((token for token in found if isinstance(token, int)), None)
+
+    def _image(self, maker: media.MediaMaker, inputs: dict[str, Any]) -> dict[str, Any]:
+        tokens = inputs["input_ids"]
+        if getattr(self.config, "vision_config", True) is None:
+            self.model.assume("The config has no vision_config, so the model has no vision tower and reads text alone.")
+            return {}
+        if "image_attention_mask" in self.accepts:  # every token attends to the sample's one image
+            return maker.image(media.MediaMaker._one_of_several) | {
+                "image_attention_mask": torch.ones_like(tokens)[..., None]
+            }
+        if self._placeholder() is None and "image_embeds_position_mask" not in self.accepts:
+            return maker.image(maker.layouts()[0])
+        return self._image_in_text(maker, inputs)
+
+    def _image_in_text(self, maker: media.MediaMaker, inputs: dict[str, Any]) -> dict[str, Any]:
+        tokens, placeholder = inputs["input_ids"], self._placeholder() or self.plain_token() + 1
         if not self._image_planned:
-            self._image_plan, self._image_planned = self._plan_image(maker), True
+            self._image_plan, self._image_planned = self._plan_image(maker, inputs), True
         if self._image_plan is None or self._image_plan[1] >= tokens.shape[1]:
-            reason = (
-                f"an image takes {self._image_plan[1]:,} tokens" if self._image_plan else "no valid image could be made"
-            )
+            reason = f"an image takes {self._image_plan[1]:,} tokens" if self._image_plan else self._no_image
             self.model.assume(f"The inputs are text alone, since {reason}. The vision tower does not run.")
             return {}
         layout, count = self._image_plan
@@ -146,24 +172,33 @@ class InputMaker:
         tokens[:, 1 : 1 + count] = placeholder
         if isinstance(start := getattr(self.config, "vision_start_token_id", None), int):
             tokens[:, 0] = start
-        marks = [name for name in ("mm_token_type_ids", "token_type_ids") if name in self.accepts]
+        marks = [name for name in _IMAGE_MARKS if name in self.accepts]
         return maker.image(layout) | {name: (tokens == placeholder).long() for name in marks[:1]}
 
-    def _plan_image(self, maker: media.MediaMaker) -> tuple[media.ImageLayout, int] | None:
+    def _plan_image(self, maker: media.MediaMaker, inputs: dict[str, Any]) -> tuple[media.ImageLayout, int] | None:
         """Ask the model how many tokens an image becomes, trying each way of laying one out."""
-        owners = (self.module, self.module.base_model)
-        encode = next((owner.get_image_features for owner in owners if hasattr(owner, "get_image_features")), None)
+        owners = (self.module, self.module.base_model, getattr(self.module, "model", None))
+        found = (getattr(owner, f"get_{kind}_features", None) for kind in ("image", "video") for owner in owners)
+        encode = next(filter(None, found), None)
         for layout in maker.layouts() if encode else ():
             with suppress(Exception), torch.no_grad():
                 assert encode
                 wanted = inspect.signature(encode).parameters
                 options = {key: getattr(self.config, key) for key in wanted if key.startswith("vision_feature")}
+                options |= {key: inputs[key] for key in wanted if key.startswith("qformer") and key in inputs}
                 output = encode(**maker.image(layout, announce=False), **options)
                 features = getattr(output, "pooler_output", output)
                 features = output.last_hidden_state if features is None else features
                 pieces = features if isinstance(features, list | tuple) else [features]
+                if (width := pieces[0].shape[-1]) not in (read := self._text_widths()):
+                    self._no_image = f"the config makes image features {width:,} wide and tokens {read[0]:,}"
+                    return None
                 return layout, sum(piece.numel() // piece.shape[-1] for piece in pieces) // self.work.micro_batch_size
         return None
+
+    def _text_widths(self) -> list[int]:
+        """The embeddings' width, and that of the text model where it differs."""
+        return [self.module.get_input_embeddings().weight.shape[-1], getattr(self.text_config, "hidden_size", 0)]
 
 
 def text_config(config: Any) -> Any:

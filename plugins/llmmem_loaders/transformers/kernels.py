@@ -1,9 +1,9 @@
 """Stand-ins for kernels from other packages, which transformers calls by name."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -12,80 +12,10 @@ from torch import Tensor
 
 from llmmem import EmptyModel
 
-_DELTA_RULE_CHUNK = 64  # transformers 5.27.1, torch_chunk_gated_delta_rule
 
-
-def _selective_scan(
-    hidden_states: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None = None,
-    z: Tensor | None = None,
-    delta_bias: Tensor | None = None,
-    return_last_state: bool = False,
-    **_: Any,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """transformers' fallback for mamba_ssm's scan loops over the tokens in Python."""
-    output = _Scan.apply(hidden_states, dt, A, B, C, D, z, delta_bias)
-    return (output, A.new_empty(len(hidden_states), *A.shape)) if return_last_state else output
-
-
-class _Scan(torch.autograd.Function):
-    """Keeps what mamba_ssm's `SelectiveScanFn` keeps: its inputs, and the output before gating."""
-
-    @staticmethod
-    def forward(context: Any, *inputs: Any) -> Tensor:
-        hidden_states, _, A, _, C = inputs[:5]
-        # Reading the state out through C is the scan's one matrix product.
-        ungated = torch.bmm(A.to(C.dtype).expand(len(C), -1, -1), C).to(hidden_states.dtype)
-        context.save_for_backward(ungated, *inputs)
-        return torch.empty_like(ungated)
-
-    @staticmethod
-    def backward(context: Any, *_: Any) -> tuple[Tensor | None, ...]:
-        return tuple(None if item is None else torch.empty_like(item) for item in context.saved_tensors[1:])
-
-
-@contextmanager
-def _replaced(model: EmptyModel, name: str, replace: Callable[[Any], object]) -> Iterator[bool]:
-    """Replace a function in each source file of the model that has it, and say whether any did."""
-    files = {sys.modules.get(type(layer).__module__) for layer in model.module.modules()}
-    users = [file for file in files if file and name in vars(file)]
-    with ExitStack() as stack:
-        for file in users:
-            stack.enter_context(mock.patch.object(file, name, replace(vars(file)[name])))
-        yield bool(users)
-
-
-@contextmanager
-def fused_scans(model: EmptyModel) -> Iterator[None]:
-    with _replaced(model, "mamba_selective_scan", lambda _: _selective_scan) as used:
-        if used:
-            model.assume("Mamba's scan runs as mamba_ssm's fused kernel. Without that package it needs far more.")
-        yield
-
-
-def _chunks_at_once(rule: Callable[..., Any], *args: Tensor, **kwargs: Any) -> Any:
-    """Run linear attention's chunks as a batch, not a Python loop. The shapes and the products are the same."""
-    batch, length = args[0].shape[:2]
-    chunk = kwargs.get("chunk_size", _DELTA_RULE_CHUNK)
-    if torch.is_grad_enabled() or length % chunk or kwargs.get("initial_state") is not None:
-        return rule(*args, **kwargs)
-
-    def fold(item: Tensor) -> Tensor:
-        return item.reshape(-1, chunk, *item.shape[2:])
-
-    output, state = rule(
-        *map(fold, args), **kwargs | {key: fold(kwargs[key]) for key in ("g", "beta") if key in kwargs}
-    )
-    return output.reshape(batch, length, *output.shape[2:]), None if state is None else state[:batch]
-
-
-def quick_linear_attention(model: EmptyModel) -> AbstractContextManager[bool]:
-    """Only for a run that is not measured: it holds other tensors than the real one."""
-    return _replaced(model, "torch_chunk_gated_delta_rule", lambda rule: partial(_chunks_at_once, rule))
+def source_files(model: EmptyModel) -> list[ModuleType]:
+    names = {type(layer).__module__ for layer in model.module.modules()}
+    return [sys.modules[name] for name in names if name in sys.modules]
 
 
 def _flash_attention(
@@ -143,5 +73,8 @@ def autocast_switches(model: EmptyModel) -> Iterator[None]:
     def switch(device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> Any:
         return torch.autocast("cpu", dtype, enabled, cache_enabled)
 
-    with _replaced(model, "maybe_autocast", lambda _: switch):
+    with ExitStack() as stack:
+        for file in source_files(model):
+            if "maybe_autocast" in vars(file):
+                stack.enter_context(mock.patch.object(file, "maybe_autocast", switch))
         yield

@@ -33,6 +33,8 @@ def make_labels(maker: InputMaker, inputs: dict[str, Any], device: str) -> dict[
         return {"return_loss": True}
     if "labels" not in maker.accepts:
         return {}
+    if task.endswith(_ONE_LABEL) and "logits_to_keep" in maker.accepts:
+        return {}  # a language model that answers in tokens, whose labels would go to the model inside
     if task.endswith(_ONE_LABEL):
         return {"labels": zeros()}
     if task.endswith("ForCTC"):

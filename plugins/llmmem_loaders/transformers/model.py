@@ -27,11 +27,12 @@ from llmmem import (
     Weight,
     WorkSettings,
 )
+from llmmem_loaders.transformers import KernelSettings, generation, preprocessing, pretrained, structure
 from llmmem_loaders.transformers import config as configs
-from llmmem_loaders.transformers import generation, preprocessing, pretrained, structure
 from llmmem_loaders.transformers.inputs import InputMaker
-from llmmem_loaders.transformers.kernels import autocast_switches, flash_attention, fused_scans, quick_linear_attention
+from llmmem_loaders.transformers.kernels import autocast_switches, flash_attention
 from llmmem_loaders.transformers.labels import make_labels
+from llmmem_loaders.transformers.scans import fused_scans
 
 
 class TransformersModel(EmptyModel):
@@ -156,11 +157,9 @@ class TransformersModel(EmptyModel):
         if self.fused_attention and hardware and not self._flash_obstacle(hardware):
             attention = "flash"
         with ExitStack() as stack:
-            if hardware is None or not hardware.is_cpu:
+            if hardware and not hardware.is_cpu and not self.settings[KernelSettings].no_fused_scans:
                 stack.enter_context(fused_scans(self))
-            if hardware is None:
-                stack.enter_context(quick_linear_attention(self))
-            else:
+            if hardware:
                 stack.enter_context(autocast_switches(self))
                 self.resolved["attention"] = attention or self.config._attn_implementation
                 if attention is None:
@@ -226,6 +225,10 @@ def from_source(source: Source, settings: Settings) -> TransformersModel:
     model.checkpoint = source
     with _quiet():
         model.metadata, model.config, model.model_class = configs.resolve(source, settings[ModelSettings], model.assume)
+    # A class that is one part of a larger model, such as its language model, takes that part's config.
+    parts = (getattr(model.config, name, None) for name in model.config.sub_configs)
+    if not isinstance(model.config, model.model_class.config_class or object):
+        model.config = next((part for part in parts if type(part) is model.model_class.config_class), model.config)
     return model
 
 
