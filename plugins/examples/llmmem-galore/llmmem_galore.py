@@ -73,4 +73,5 @@ def llmmem_remedies(model: llmmem.EmptyModel, estimate: llmmem.Estimate) -> list
     all_but_head = f"(?!{model.language_head}$).*" if model.language_head else "all-linear"
     lines = {"trainer": f'TrainingArguments(optim="galore_adamw", optim_target_modules="{all_but_head}")'}
     excludes = ("fsdp", "zero_stage", "tp", "optimizer_impl", "lora_rank", "qlora")
-    return [llmmem.Remedy("GaLore", {"optimizer": "galore_adamw"}, "result", note, 2, lines, excludes=excludes)]
+    changes, leaves = {"optimizer": "galore_adamw"}, {"optimizer": 0, "temporary": 0}
+    return [llmmem.Remedy("GaLore", changes, "result", note, price=2, lines=lines, leaves=leaves, excludes=excludes)]

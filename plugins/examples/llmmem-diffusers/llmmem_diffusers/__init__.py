@@ -23,7 +23,7 @@ class DiffusersLoader(Loader):
         found = find_model(source, settings[ModelSettings])
         model = Denoiser(source.text, settings, found.config, found.vae)
         if not found.component:
-            model.checkpoint = source
+            model.checkpoint = None if source.file else source
             model.assume("This is one model alone. A VAE or a text encoder that stays on the card adds to it.")
         elif found.others:
             model.assume(
@@ -59,6 +59,7 @@ def llmmem_remedies(model: EmptyModel, estimate: Estimate) -> list[Remedy]:
         f"The weights are frozen, and only adapters of rank {_LORA_RANK} on attention train.",
         price=4,
         lines={"*": f"model = get_peft_model(model, LoraConfig(r={_LORA_RANK}, target_modules={targets}))"},
+        leaves={"gradients": 0, "optimizer": 0, "communication": 0, "temporary": 0},
         excludes=("tp", "pp"),
     )
     return [remedy] if targets else []

@@ -73,7 +73,7 @@ def _from_pipeline(source: Source, index: Config) -> Found:
         and isinstance(entry[1], str)
     }
     models = [name for name in classes if not any(word in name for word in _WEIGHTLESS)]
-    denoisers = [name for name in ("unet", "transformer") if name in models] or [
+    denoisers: list[str] = [name for name in ("unet", "transformer") if name in models] or [
         name for name in models if getattr(_own_model(classes[name]), "__module__", "").startswith(_DENOISER_PACKAGES)
     ]
     if not denoisers:
