@@ -60,9 +60,9 @@ def judge(case: Case, scratch: Path) -> dict:
         return outcome
     from coverage_library import obstacle, unset_fields
 
-    reason = obstacle(case.name, case.architecture, {})
-    if reason and (fields := unset_fields(case.name)) and not obstacle(case.name, case.architecture, fields):
+    if (fields := unset_fields(case.name)) and not obstacle(case.name, case.architecture, fields):
         return attempt(replace(case, fields=fields), scratch) | {"filled": fields}
+    reason = obstacle(case.name, case.architecture, {})
     return {"status": "excluded", "reason": reason} if reason else outcome
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-# Some default configs leave these as None, and then cannot be built.
+# Some default configs leave these as None, and then cannot be built or run.
 USUAL = {
     "vocab_size": 32_000,
     "head_dim": 128,
@@ -15,6 +15,9 @@ USUAL = {
     "n_routed_experts": 8,
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
+    "attn_layer_indices": [1],
+    "image_token_index": 4,
+    "video_token_index": 4,
 }
 TOKENS = 4
 
@@ -29,7 +32,9 @@ def unset_fields(model_type: str) -> dict:
         return {key: value for key, value in USUAL.items() if vars(section).get(key, 0) is None}
 
     nested = unset(config.text_config) if getattr(config, "text_config", None) else {}
-    return unset(config) | ({"text_config": nested} if nested else {})
+    is_causal = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    role = {"is_decoder": True} if is_causal and vars(config).get("is_decoder") is False else {}
+    return unset(config) | role | ({"text_config": nested} if nested else {})
 
 
 def obstacle(model_type: str, architecture: str, fields: dict) -> str | None:
@@ -39,7 +44,8 @@ def obstacle(model_type: str, architecture: str, fields: dict) -> str | None:
         config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
         parts = [config, *(getattr(config, name, None) for name in config.sub_configs)]
         with torch.device("meta"):
-            model = kind(next((part for part in parts if type(part) is kind.config_class), config))
+            own = next((part for part in parts if type(part) is kind.config_class), config)
+            model = kind._from_config(own, experts_implementation="eager")  # the CPU's grouped product is fussy
     except Exception as error:
         return f"does not build: {_brief(error)}"
     if model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:

@@ -52,8 +52,14 @@ class Case:
         model = self.reference(scratch)
         flags = {"batch_size": 2, "library_name": self.set if self.set in ("timm", "torchvision") else None}
         yield "summary", llmmem.summary(model, **flags)
-        yield "train", llmmem.estimate_training(model, gpu="h100-80gb", **flags)
+        adapters = {"lora_rank": 8} if self.folder and is_quantized(self.folder) else {}
+        yield "train", llmmem.estimate_training(model, gpu="h100-80gb", **adapters, **flags)
         yield "infer", llmmem.estimate_inference(model, gpu="h100-80gb", new_tokens=2, **flags)
+
+
+def is_quantized(folder: Path) -> bool:
+    """Such weights cannot be trained, except through adapters."""
+    return "quantization_config" in json.loads((folder / "config.json").read_text())
 
 
 def shuffled(names: Iterable[str]) -> list[str]:

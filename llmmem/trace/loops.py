@@ -1,6 +1,6 @@
-"""Recurrences that run as a Python loop over tokens or chunks, traced in five turns however long they are.
+"""Python loops over tokens or chunks, traced in five turns however long they are.
 
-While a model runs, `range` is replaced in those of its files that hold such a function. If two turns of a loop do the
+While a model runs, `range` and `zip` are replaced for functions whose names tell of such a loop. If two turns do the
 same work on the same tensors, the trace jumps to the last two. Whatever one turn leaves alive is then allocated again
 for each turn that was skipped, and counts that many times in the `cat` or `stack` that collects the results.
 """
@@ -10,19 +10,19 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import ModuleType
+from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from llmmem.trace import private, values
 from llmmem.trace.operators import Args, Operator, tensors_in
+from llmmem.trace.shares import share_of
 
-_RECURRENCE = re.compile(r"scan|recurren|lightning|delta_?(rule|attention)|linear_?attention", re.IGNORECASE)
+_OVER_TOKENS = re.compile(r"scan|recurren|lightning|delta_?(rule|attention)|linear_?attention|weighted_sum", re.I)
 _SHORTEST = 8
 _SKIPPED = "llmmem_skipped_turns"
 
@@ -65,8 +65,8 @@ running: list[_Turn] = []
 _weighted_nodes: list[tuple[range, int]] = []
 
 
-class _Steps(Sequence[int]):
-    def __init__(self, steps: range) -> None:
+class _Steps(Sequence[Any]):
+    def __init__(self, steps: Sequence[Any]) -> None:
         self._steps = steps
 
     def __len__(self) -> int:
@@ -75,7 +75,7 @@ class _Steps(Sequence[int]):
     def __getitem__(self, index: Any) -> Any:
         return self._steps[index]
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Any]:
         steps = self._steps
         born: set[int] = set()
         turns = [_Turn(born) for _ in range(3)]
@@ -91,7 +91,7 @@ class _Steps(Sequence[int]):
         yield from _take(steps[-1], _Turn(born))
 
 
-def _take(step: int, turn: _Turn) -> Iterator[int]:
+def _take(step: Any, turn: _Turn) -> Iterator[Any]:
     running.append(turn)
     try:
         yield step
@@ -113,26 +113,52 @@ def copies(tensor: Tensor) -> int:
     return 1 if skipped is None else 1 + len(skipped)
 
 
-def _holds_recurrence(file: ModuleType) -> bool:
-    own = [item for item in vars(file).values() if isinstance(item, type) and item.__module__ == file.__name__]
-    names = [*vars(file), *(name for kind in own for name in vars(kind))]
-    return "range" not in names and bool(_RECURRENCE.search(" ".join(names)))
+def _is_long_loop(thread: int, length: int) -> bool:
+    caller = sys._getframe(2).f_code.co_qualname
+    return length >= _SHORTEST and not running and threading.get_ident() == thread and bool(_OVER_TOKENS.search(caller))
+
+
+def _range(thread: int, *bounds: int) -> Sequence[int]:
+    steps = range(*bounds)
+    return _Steps(steps) if _is_long_loop(thread, len(steps)) else steps
+
+
+def _zip(thread: int, *pieces: Any, **options: Any) -> Iterator[Any]:
+    """Autograd fills in zeros for the skipped pieces of a `split`, and those would not know one rank's share."""
+    steps = zip(*pieces, **options)  # noqa: B905
+    if pieces and all(isinstance(each, tuple) and each and _is_whole(each[0]) for each in pieces):
+        return iter(_Steps(list(steps))) if _is_long_loop(thread, len(pieces[0])) else steps
+    return steps
+
+
+def _is_whole(piece: object) -> bool:
+    return isinstance(piece, Tensor) and share_of(piece).split == 1
+
+
+def _holds_loop(file: dict[str, Any]) -> bool:
+    own = [item for item in file.values() if isinstance(item, type) and item.__module__ == file.get("__name__")]
+    names = [*file, *(name for kind in own for name in vars(kind))]
+    return "range" not in file and "zip" not in file and bool(_OVER_TOKENS.search(" ".join(names)))
+
+
+def _files(module: nn.Module) -> Iterator[dict[str, Any]]:
+    """The globals of each layer's class, and of any decorator on its `forward`."""
+    for kind in set(map(type, module.modules())):
+        if not kind.__module__.startswith("torch."):
+            yield getattr(sys.modules.get(kind.__module__), "__dict__", {})
+            yield getattr(kind.forward, "__globals__", {})
 
 
 @contextmanager
 def shortened(module: nn.Module) -> Iterator[None]:
-    thread = threading.get_ident()
-
-    def steps(*bounds: int) -> Sequence[int]:
-        whole = range(*bounds)
-        is_ours = len(whole) >= _SHORTEST and not running and threading.get_ident() == thread
-        return _Steps(whole) if is_ours and _RECURRENCE.search(sys._getframe(1).f_code.co_qualname) else whole
-
-    names = {kind.__module__ for kind in set(map(type, module.modules()))}
-    files = [sys.modules[name] for name in names if name in sys.modules and not name.startswith("torch.")]
-    with ExitStack() as stack:
-        stack.callback(_weighted_nodes.clear)
-        stack.callback(running.clear)
-        for file in filter(_holds_recurrence, files):
-            stack.enter_context(mock.patch.object(file, "range", steps, create=True))
+    replacements = {"range": partial(_range, threading.get_ident()), "zip": partial(_zip, threading.get_ident())}
+    files = list(filter(_holds_loop, {id(file): file for file in _files(module)}.values()))
+    try:
+        for file in files:
+            file.update(replacements)
         yield
+    finally:
+        for file in files:
+            del file["range"], file["zip"]
+        running.clear()
+        _weighted_nodes.clear()

@@ -9,7 +9,7 @@ from llmmem import CardSettings, Hardware
 from llmmem.trace.kernels import kernels_of
 from llmmem_loaders.transformers import linear_attention, mamba, mamba2
 from real_runs import build, peak_of, textbook_loop
-from samples import decoder
+from samples import MIXTRAL, decoder
 
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 LINEAR_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -46,6 +46,13 @@ def test_shortened_loops_peak_as_real_ones_do(saved, name, flags):
     real = peak_of(lambda: textbook_loop(MODELS[name], **flags))
     assert estimate.failure is None
     assert estimate.peak_allocated_bytes == pytest.approx(real, rel=0.01)
+
+
+def test_experts_summed_in_many_chunks_peak_as_real_ones_do(saved, monkeypatch):
+    monkeypatch.setattr("transformers.integrations.moe._weighted_sum.__defaults__", (2**15,))
+    config, flags = MIXTRAL | {"vocab_size": 64}, {"batch_size": 4, "sequence_length": 150, "optimizer": "sgd"}
+    estimate = llmmem.estimate_training(saved(config), gpu="cpu", framework="torch", **flags)
+    assert estimate.peak_allocated_bytes == pytest.approx(peak_of(lambda: textbook_loop(config, **flags)), rel=0.01)
 
 
 @pytest.mark.parametrize(("name", "length"), [("mamba", 50), ("delta", 600), ("lightning", 150)])

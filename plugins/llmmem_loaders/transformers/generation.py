@@ -35,18 +35,32 @@ def _generate(
         return scores
 
     start = getattr(module.config, "decoder_start_token_id", None) or 0
+    prompt = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
+    delay = getattr(module.config, "num_codebooks", 0)  # each stream of audio tokens starts a step after the last
     options = GenerationConfig(
         max_new_tokens=tokens,
+        max_length=prompt + tokens + delay,
         do_sample=False,
         num_beams=1,
         use_cache=True,
         pad_token_id=0,
         decoder_start_token_id=start,
     )
-    module.generation_config = options  # the model's own would fill in an end-of-sequence token, and stop early
-    with module.register_forward_hook(after_forward):
-        # Not `module.generate`: some wrap it in work that needs a tokenizer, such as detecting the language.
-        GenerationMixin.generate(module, **inputs, logits_processor=LogitsProcessorList([after_token]))
+    inner = _inner_generator(module)
+    # The model's own options would fill in an end-of-sequence token, and stop early.
+    module.generation_config = (inner or module).generation_config = options
+    # Not always `module.generate`: some wrap it in work that needs a tokenizer, such as detecting the language.
+    generate = type(module).generate if inner else GenerationMixin.generate
+    with (inner or module).register_forward_hook(after_forward):
+        generate(module, **inputs, logits_processor=LogitsProcessorList([after_token]))
+
+
+def _inner_generator(module: Any) -> Any:
+    """Return the language model of a class that only encodes an image and then hands generation over."""
+    own = vars(type(module))
+    if "generate" not in own or "prepare_inputs_for_generation" in own:
+        return None
+    return next((child for child in module.children() if isinstance(child, GenerationMixin)), None)
 
 
 def _prompt(maker: InputMaker, device: str, extra: int = 0) -> dict[str, Any]:
@@ -54,7 +68,7 @@ def _prompt(maker: InputMaker, device: str, extra: int = 0) -> dict[str, Any]:
     inputs = maker.make(device)
     if "decoder_input_ids" in inputs:
         start = getattr(maker.config, "decoder_start_token_id", None) or 0
-        return inputs | {"decoder_input_ids": maker.tokens(device, 1 + extra).fill_(start)}
+        return inputs | {"decoder_input_ids": maker.for_each_codebook(maker.tokens(device, 1 + extra)).fill_(start)}
     if "attention_mask" in inputs:
         inputs["attention_mask"] = inputs["attention_mask"].flip(-1)  # prompts are padded on the left
     for name, fill in {
@@ -62,9 +76,12 @@ def _prompt(maker: InputMaker, device: str, extra: int = 0) -> dict[str, Any]:
         "attention_mask": 1,
         "mm_token_type_ids": 0,
         "token_type_ids": 0,
+        "image_embeds_position_mask": 0,
+        "image_attention_mask": 1,
     }.items():
         if extra and name in inputs:
-            inputs[name] = torch.nn.functional.pad(inputs[name], (0, extra), value=fill)
+            padding = (0, 0) * (inputs[name].dim() - 2) + (0, extra)
+            inputs[name] = torch.nn.functional.pad(inputs[name], padding, value=fill)
     return inputs
 
 
@@ -120,10 +137,11 @@ def cache_layers(maker: InputMaker) -> list[CacheLayer]:
 
 
 def _probe(maker: InputMaker, length: int) -> list[tuple[int | None, list[torch.Tensor]]]:
-    if maker.is_encoder_decoder:
+    needs_image = _inner_generator(maker.module) or "image_attention_mask" in maker.accepts
+    if maker.is_encoder_decoder or needs_image:
         inputs = _prompt(maker, "meta", length - 1)
     else:
-        inputs = {"input_ids": maker.tokens("meta", length)}
+        inputs = {"input_ids": maker.for_each_codebook(maker.tokens("meta", length))}
     caches: list[Any] = []
     _generate(maker.module, inputs, 1, caches.append, lambda: None)
     cache = caches[-1]

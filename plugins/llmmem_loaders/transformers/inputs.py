@@ -31,6 +31,7 @@ class InputMaker:
         self.is_encoder_decoder = "decoder_input_ids" in self.accepts and getattr(
             self.config, "is_encoder_decoder", True
         )
+        self.codebooks = _codebooks(module)
         self._image_plan: tuple[media.ImageLayout, int] | None = None
         self._image_planned = False
         self._no_image = "no valid image could be made"
@@ -50,6 +51,9 @@ class InputMaker:
             if name in media.AUDIO_NAMES and self._audio_variant is None:
                 self._audio_variant = maker.audio_variant(name, decoder)
             inputs = maker.alone(name, self._audio_variant or 0) | decoder
+        if self.codebooks > 1:
+            name = "decoder_input_ids" if self.is_encoder_decoder else "input_ids"
+            inputs[name] = self.for_each_codebook(inputs[name])
         if type(self.module).__name__.endswith("ForMultipleChoice"):
             self.model.assume(f"Each question has {CHOICES} choices.")
             inputs = {key: torch.stack([value] * CHOICES, 1) for key, value in inputs.items()}
@@ -57,6 +61,17 @@ class InputMaker:
 
     def tokens(self, device: str, length: int | None = None) -> torch.Tensor:
         return torch.full((self.work.micro_batch_size, length or self.length()), self.plain_token(), device=device)
+
+    def for_each_codebook(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Audio tokens come in several streams: side by side, after the text if there is a codec, or as rows."""
+        if self.codebooks == 1:
+            return tokens
+        if (
+            hasattr(self.module, "codec_model")
+            or "length, num_codebooks)" in self.module.forward.__doc__.split("labels (")[0]
+        ):
+            return tokens[..., None].repeat(1, 1, self.codebooks + hasattr(self.module, "codec_model"))
+        return tokens.repeat_interleave(self.codebooks, 0)
 
     def length(self) -> int:
         """Return the tokens of one sample that this GPU sees."""
@@ -111,6 +126,7 @@ class InputMaker:
             if limit and is_table and 0 <= layer.num_embeddings - limit <= 2:
                 # RoBERTa and its kin number positions from just past the padding index.
                 reserved = 0 if layer.padding_idx is None else layer.padding_idx + 1
+                reserved += hasattr(self.text_config, "ngram")  # streams that predict ahead look one position on
                 return min(limit, layer.num_embeddings - reserved), True
         return limit, False
 
@@ -199,6 +215,15 @@ class InputMaker:
     def _text_widths(self) -> list[int]:
         """The embeddings' width, and that of the text model where it differs."""
         return [self.module.get_input_embeddings().weight.shape[-1], getattr(self.text_config, "hidden_size", 0)]
+
+
+def _codebooks(module: Any) -> int:
+    """Count the streams of audio tokens that `forward` takes, which its docstring gives in their shape."""
+    shapes = re.findall(r"input_ids \(`torch.LongTensor` of shape `(.*?)\)", module.forward.__doc__ or "")
+    if not hasattr(module, "codec_model") and not any("num_codebooks" in shape for shape in shapes):
+        return 1
+    config = getattr(module.config, "decoder_config", None) or text_config(module.config)
+    return int(getattr(config, "num_codebooks", None) or getattr(config, "num_channels", 1))
 
 
 def text_config(config: Any) -> Any:

@@ -31,14 +31,19 @@ def make_labels(maker: InputMaker, inputs: dict[str, Any], device: str) -> dict[
         return {"start_positions": zeros(), "end_positions": zeros()}
     if "return_loss" in maker.accepts and "pixel_values" in inputs:
         return {"return_loss": True}
-    if "labels" not in maker.accepts:
+    if "labels" not in maker.accepts or maker.codebooks > 1:
         return {}
     if task.endswith(_ONE_LABEL) and "logits_to_keep" in maker.accepts:
         return {}  # a language model that answers in tokens, whose labels would go to the model inside
     if task.endswith(_ONE_LABEL):
         return {"labels": zeros()}
     if task.endswith("ForCTC"):
-        return {"labels": zeros(TRANSCRIPT_LENGTH) + 5}
+        labels = {"labels": zeros(TRANSCRIPT_LENGTH) + 5}
+        if hasattr(maker.module, "_get_feat_extract_output_lengths"):
+            return labels
+        audio = next(iter(inputs.values()))  # the others learn each clip's length from a mask
+        mask = "padding_mask" if "padding_mask" in maker.accepts else "attention_mask"
+        return labels | {mask: zeros(audio.shape[-1] if audio.shape[1] == 1 else audio.shape[1]) + 1}
     if task.endswith("ForSemanticSegmentation"):
         return {"labels": zeros(*inputs["pixel_values"].shape[-2:])}
     if tokens is None or task.endswith("ForObjectDetection"):

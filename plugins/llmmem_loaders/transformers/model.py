@@ -94,7 +94,9 @@ class TransformersModel(EmptyModel):
         head = _output_embeddings(self.base)
         layers = dict(self.module.named_modules(remove_duplicate=False))
         self.language_head = next((name for name, layer in layers.items() if layer is head), None)
-        self.generates = self.base.can_generate() and self.given_inputs is None
+        # A CTC model has a `generate` too, which is one forward pass.
+        is_stepwise = self.base.can_generate() and not type(self.base).__name__.endswith("ForCTC")
+        self.generates = is_stepwise and self.given_inputs is None
         self.dimensions, self.split_plan = structure.dimensions(self.base.config), structure.split_plan(self.base)
         described = []
         for weight in weights:
