@@ -127,9 +127,10 @@ def trace(job: str, model: EmptyModel, hardware: Hardware) -> tuple[list[Event],
         raise InputError(f"{model.name} holds weights but no architecture. Name its config.json, folder or Hub id.")
     recorder = Recorder(job, model, hardware)
     try:
-        size_lazy_layers(model)
-        with empty_tensors(model.assume):
-            model.inputs("meta")  # making the first inputs can mean trying the model, which is no part of the step
+        if not model.script:
+            size_lazy_layers(model)
+            with empty_tensors(model.assume):
+                model.inputs("meta")  # making the first inputs can mean trying the model, which is no part of the step
         with recorder.recording():
             run_step(model, recorder)
         for name in ("sequence_length", "image_size"):

@@ -8,6 +8,7 @@ from importlib import resources
 from typing import Literal
 
 from llmmem.errors import InputError, one_line, suggest
+from llmmem.sources import journal
 from llmmem.units import GIB, MIB
 
 # Fitted to the start-up logs of vLLM 0.19 on one H100 (llm-d-incubation/llm-d-planner d3121e05): 0.51 GiB outside the
@@ -67,15 +68,26 @@ def find_gpu(text: str) -> Gpu:
     )
 
 
-def local_gpu() -> Gpu:
+_told: list[Gpu] = []
+
+
+def set_local_gpu(gpu: Gpu | None) -> None:
+    """For a worker, from which the machine's GPUs are hidden."""
+    _told[:] = [gpu] if gpu else []
+
+
+def local_gpu(index: int | None = None) -> Gpu:
     """Describe this machine's current CUDA or ROCm device. Its speeds are known only if the table has the card."""
+    journal.spoil()
+    if _told:
+        return _told[0]
     import torch
 
     cure = "Name a card instead, as in --gpu a100-80gb (`llmmem gpus` lists them), or give --gpu_memory."
     if not torch.cuda.is_available():
         raise InputError(f"--gpu local needs a GPU, and torch finds none on this machine. {cure}")
     try:
-        device = torch.cuda.get_device_properties(torch.cuda.current_device())
+        device = torch.cuda.get_device_properties(torch.cuda.current_device() if index is None else index)
     except RuntimeError as error:
         raise InputError(f"--gpu local could not read this machine's GPU ({one_line(error)}). {cure}") from error
     try:

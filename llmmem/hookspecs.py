@@ -10,6 +10,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from llmmem.estimate import Estimate
+    from llmmem.guard.script import Script
     from llmmem.hardware import Hardware
     from llmmem.model import EmptyModel
     from llmmem.planner.remedy import Remedy
@@ -79,6 +80,14 @@ def llmmem_remedies(model: "EmptyModel", estimate: "Estimate") -> "Sequence[Reme
 
     Runs once for a job that does not fit. `estimate.settings` are the settings in force; `model` is prepared, but
     has not run. The planner drops what would change a fixed setting, combines the rest, and estimates them in full.
+    """
+
+
+@hookspec
+def llmmem_script(script: "Script") -> None:
+    """Read a live training script before it is cloned: say what a framework has set, and take its wrappers off.
+
+    Runs in the script's own process, once for each `preflight` or callback. Change none of the script's objects.
     """
 
 

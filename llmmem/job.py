@@ -1,12 +1,13 @@
 """What the user asked for, from flags, keywords and config files, as a model and its settings."""
 
+import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmmem.configs.files import read_file
+from llmmem.configs.files import read_file, read_text
 from llmmem.configs.merge import Merged
 from llmmem.configs.reader import Reading
 from llmmem.errors import InputError
@@ -32,9 +33,9 @@ class Job:
 
 
 def make_job(kind: str, model: Any, values: dict[str, Any], inputs: object = None) -> Job:
-    """`values["config"]` holds paths of config files, or the readings of `configs.files.read_text`."""
+    """`values["config"]` holds config files' paths, their documents, or readings."""
     flags = {key: value for key, value in values.items() if key != "config"}
-    readings = _readings(kind, values.get("config"))
+    readings = readings_of(kind, values.get("config"))
     if not readings:
         return Job(kind, model, plugins().settings(kind, flags), inputs)
     merged = Merged(kind, readings, model, flags)
@@ -56,12 +57,17 @@ def naming_files(merged: Merged | None) -> Iterator[None]:
         raise merged.blame(error) from error
 
 
-def _readings(kind: str, config: object) -> list[Reading]:
+def readings_of(kind: str, config: object) -> list[Reading]:
     readings = []
     for item in config if isinstance(config, list | tuple) else [] if config is None else [config]:
-        if not isinstance(item, str | os.PathLike | Reading):
-            raise InputError(f"config takes a file's path or a list of them, not a {type(item).__name__}.")
-        readings += [item] if isinstance(item, Reading) else read_file(item, kind)
+        if isinstance(item, Reading):
+            readings.append(item)
+        elif isinstance(item, Mapping):
+            readings += read_text(json.dumps(item, default=str), "the given config", kind)
+        elif isinstance(item, str | os.PathLike):
+            readings += read_file(item, kind)
+        else:
+            raise InputError(f"config takes a file's path, a dict or a list of them, not a {type(item).__name__}.")
     return readings
 
 

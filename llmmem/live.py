@@ -9,25 +9,33 @@ from typing import Any
 import torch
 from torch import nn
 
+from llmmem.errors import InputError
 from llmmem.model import Inputs
 from llmmem.plugins import plugins
+from llmmem.records import remember_storage
 from llmmem.trace import private
 from llmmem.trace.rules import known_meta
-from llmmem.weights import Weight
 
 _MAX_KEPT_BYTES = 8 * 1024**2  # larger buffers and inputs are rarely branched on, and are not worth copying
 
 
-def empty_twin(original: nn.Module) -> tuple[nn.Module, dict[str, Weight]]:
-    """Return the twin, and the records of the weights that were packed in the original, by name."""
+def empty_twin(original: nn.Module) -> nn.Module:
+    if not isinstance(original, nn.Module):
+        raise InputError(f"Expected a model's name or a torch.nn.Module, not a {type(original).__name__}.")
     copier = _Copier()
-    packed = {}
-    for name, layer in original.named_modules():
+    copier.memo |= dense_twins(original)
+    return copier.copy_module(original)
+
+
+def dense_twins(module: nn.Module) -> dict[int, nn.Module]:
+    """By the `id` of each layer with a packed weight: a dense, empty one that remembers how that is stored."""
+    twins = {}
+    for layer in module.modules():
         for read in plugins().registry.packed_layer_readers:
             if found := read(layer):
-                copier.memo[id(layer)], weight = found
-                packed[f"{name}.weight".lstrip(".")] = weight
-    return copier.copy_module(original), packed
+                twins[id(layer)], record = found
+                remember_storage(twins[id(layer)].get_parameter("weight"), record)
+    return twins
 
 
 class _Copier:
@@ -39,13 +47,13 @@ class _Copier:
         if any(isinstance(layer, torch.jit.ScriptModule) for layer in original.modules()):
             return copy.deepcopy(original).to("meta")  # its tensors live in C++, beyond the reach of a shallow copy
         layers = [layer for layer in original.modules() if id(layer) not in self.memo]
-        self._libraries = {"torch", *(_library(type(layer)) for layer in layers)} - {""}
+        self._libraries = {"torch", *(library_of(type(layer)) for layer in layers)} - {""}
         for layer in layers:
             self.memo[id(layer)] = object.__new__(type(layer))
         for layer in layers:
             # Hooks that the user added would log or collect the twin's tensors.
             for table in private.hook_tables(layer):
-                kept = {key: hook for key, hook in table.items() if _library(hook) in self._libraries}
+                kept = {key: hook for key, hook in table.items() if library_of(hook) in self._libraries}
                 self.memo[id(table)] = type(table)(self._copy(kept))
             state = {key: self._copy(value) for key, value in vars(layer).items() if key != "_compiled_call_impl"}
             vars(self.memo[id(layer)]).update(state)
@@ -60,7 +68,7 @@ class _Copier:
             return type(value)(map(self._copy, value))
         if isinstance(value, dict):
             twin = copy.copy(value)
-            twin.update({key: self._copy(item) for key, item in value.items()})
+            dict.update(twin, {key: self._copy(item) for key, item in value.items()})  # a frozen dict's own refuses
             return twin
         if isinstance(value, types.FunctionType):
             return self._copy_function(value)
@@ -92,7 +100,7 @@ class _Copier:
         return types.CellType(self._copy(value)) if reaches_model else cell
 
 
-def _library(thing: object) -> str:
+def library_of(thing: object) -> str:
     """The installed package that defines a class or a hook, or nothing for the user's own code."""
     package = str(getattr(thing, "__module__", "")).partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""

@@ -1,6 +1,7 @@
 """From what the user named to an empty model."""
 
 import os
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from llmmem.errors import InputError, NotFoundError, UntrustedCodeError, one_line, suggest
@@ -8,15 +9,22 @@ from llmmem.model import EmptyModel, Loader
 from llmmem.plugins import plugins
 from llmmem.registry import look_up
 from llmmem.settings import ModelSettings, Settings
-from llmmem.sources import Source, open_source
+from llmmem.sources import Source, journal, open_source
 from llmmem.sources.visitor import screen_settings, visitor
 
 if TYPE_CHECKING:
     from torch import nn
 
 
+class Ready(ABC):
+    """A model that needs no loader."""
+
+    @abstractmethod
+    def load(self, settings: Settings) -> EmptyModel: ...
+
+
 def load(
-    model: "str | os.PathLike[str] | nn.Module | None",
+    model: "str | os.PathLike[str] | nn.Module | Ready | None",
     settings: Settings,
     *,
     inputs: object = None,
@@ -33,8 +41,12 @@ def load(
         empty = _resolve(open_source(os.fspath(model), settings[ModelSettings]), settings, headers_will_do)
         if empty.has_module:
             build(empty, device)
+    elif isinstance(model, Ready):
+        empty = model.load(settings)
     else:
-        empty = _adopt(model, settings)
+        from llmmem.live import empty_twin
+
+        empty = adopt(empty_twin(model), settings)
     if inputs is not None:
         empty.given_inputs, empty.generates = inputs, False
     return empty
@@ -43,6 +55,8 @@ def load(
 def _from_settings(settings: Settings) -> EmptyModel:
     for loader in plugins().registry.loaders:
         if empty := loader.from_settings(settings):
+            if not loader.cacheable:
+                journal.spoil()
             empty.library, empty.loaded_by = empty.library or loader.name, loader.name
             return empty
     raise InputError(
@@ -54,7 +68,7 @@ def _resolve(source: Source, settings: Settings, headers_will_do: bool) -> Empty
     try:
         return _load_source(source, settings, headers_will_do)
     except NotFoundError as error:
-        names = [name for loader in _loaders(settings) for name in loader.names()] if source.is_name else []
+        names = [name for loader in _loaders(settings) for name in loader.known_names()] if source.is_name else []
         raise NotFoundError(f"{error}{suggest(source.text, names)}") from error
 
 
@@ -83,12 +97,16 @@ def _load_source(source: Source, settings: Settings, headers_will_do: bool) -> E
         empty.assume(f"{refusal} This summary was read from the checkpoint's headers instead.")
     if source.is_name:
         empty.also_known_to = [
-            other.name for other in plugins().registry.loaders if other is not loader and source.text in other.names()
+            other.name
+            for other in plugins().registry.loaders
+            if other is not loader and source.text in other.known_names()
         ]
     return empty
 
 
 def _load_with(loader: Loader, source: Source, settings: Settings) -> EmptyModel:
+    if not loader.cacheable:
+        journal.spoil()
     empty = loader.load(source, settings)
     empty.library = empty.loaded_by = loader.name
     if fields := _overrides(empty):
@@ -129,11 +147,12 @@ def _unclaimed(source: Source, loaders: list[Loader]) -> InputError:
 
 def build(model: EmptyModel, device: str = "meta") -> None:
     """Construct the model's module, and record its weights. On a real device they have their initial values."""
+    from llmmem.limits import bounded_build
     from llmmem.records import record_weights
     from llmmem.trace.empty import building
 
     try:
-        with building(device):
+        with building(device), bounded_build(model):
             model.module = model.cast(model.build()).to(device)
     except InputError:
         raise
@@ -143,31 +162,27 @@ def build(model: EmptyModel, device: str = "meta") -> None:
     record_weights(model)
 
 
-def _adopt(original: "nn.Module", settings: Settings) -> EmptyModel:
-    from torch import nn
-
-    from llmmem.live import empty_twin
-    from llmmem.records import record_weights, remember_storage
+def adopt(twin: "nn.Module", settings: Settings) -> EmptyModel:
+    """Make an empty model of a module that is on the meta device already, and is ours to change."""
+    from llmmem.composite import Composite
+    from llmmem.records import record_weights
     from llmmem.trace.empty import empty_tensors
 
-    if not isinstance(original, nn.Module):
-        raise InputError(f"Expected a model's name or a torch.nn.Module, not a {type(original).__name__}.")
-    twin, packed = empty_twin(original)
-    model = EmptyModel(type(original).__name__, settings)
-    model.library = "python"
-    for loader in plugins().registry.loaders:
-        if adopted := loader.adopt(twin, settings):
-            model, adopted.library = adopted, loader.name
-            break
-    model.loaded_by = model.library
+    model = _adopted(twin, settings) or Composite(twin, settings, _adopted)
     if _overrides(model):
         raise InputError("A live module's shape cannot be changed. Leave out the shape settings, or name its config.")
     with empty_tensors(model.assume):
         model.module = EmptyModel.cast(model, twin)
-    for name, weight in packed.items():
-        remember_storage(twin.get_parameter(name), weight)
     record_weights(model)
     return model
+
+
+def _adopted(module: "nn.Module", settings: Settings) -> EmptyModel | None:
+    for loader in plugins().registry.loaders:
+        if model := loader.adopt(module, settings):
+            model.library = model.loaded_by = loader.name
+            return model
+    return None
 
 
 def prepare(model: EmptyModel, device: str = "meta") -> None:

@@ -1,5 +1,6 @@
 """What a loader is, and the empty model that it returns. Importing this imports no torch."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -16,6 +17,8 @@ from llmmem.weights import Weight
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+    from llmmem.guard.clone import Clone
 
 
 @dataclass
@@ -67,6 +70,8 @@ class EmptyModel:
     """Set by a framework whose own attention is flash attention, whatever the model's library would choose."""
     checkpoint: Source | None = None
     """Where the trained weights are, so that single tensors can be read from any safetensors there."""
+    script: "Clone | None" = None
+    """The batch, loss and optimizers of the user's own script, when the model is a clone of the one that it trains."""
     module: "nn.Module"
     """Set by the core to what `build` returned."""
 
@@ -206,6 +211,8 @@ class Loader(ABC):
     """What `--library_name` calls it."""
     order: int = 100
     """Loaders are asked in rising order, and the first that claims a source gets it."""
+    cacheable = False
+    """Set it if a model depends only on the settings, installed code and what is read through `Source`."""
 
     @abstractmethod
     def claims(self, source: Source) -> bool:
@@ -230,3 +237,11 @@ class Loader(ABC):
     def names(self) -> Iterable[str]:
         """The bare names that this loader knows with no network, for near matches and "also known to"."""
         return ()
+
+    def known_names(self) -> list[str]:
+        """`names()`, from the cache where that saves importing the library that has this loader's name."""
+        from llmmem.cache import remembered
+
+        if not self.cacheable or self.name in sys.modules or type(self).names is Loader.names:
+            return list(self.names())
+        return remembered(self.name, list[str], lambda: list(self.names()))

@@ -33,6 +33,10 @@ def remember_storage(tensor: torch.Tensor, weight: Weight) -> None:
     setattr(tensor, _STORED, weight if weight.format or weight.split > 1 else None)
 
 
+def stored_record(tensor: torch.Tensor) -> Weight | None:
+    return getattr(tensor, _STORED, None)
+
+
 def apply_records(model: EmptyModel, before: list[Weight]) -> None:
     """Carry the records that a plugin changed over to the module."""
     unchanged = set(map(id, before))
@@ -72,7 +76,7 @@ def _record(name: str, tensor: torch.Tensor, layer: nn.Module, is_buffer: bool) 
         trainable=tensor.requires_grad,
         is_buffer=is_buffer,
     )
-    if stored := getattr(tensor, _STORED, None):
+    if stored := stored_record(tensor):
         parts = stored.parts if stored.format else (stored.count * tensor.element_size(),)
         return replace(
             record,

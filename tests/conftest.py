@@ -51,3 +51,9 @@ def saved(tmp_path):
         return str(tmp_path / name)
 
     return save
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    """No test may be answered from another's cache, or from the user's."""
+    monkeypatch.setenv("LLMMEM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / f"cache-{os.urandom(8).hex()}"))

@@ -1,6 +1,7 @@
 """Real training on two CPU ranks over gloo, written without llmmem. Run as: two_ranks.py RANK STORE CONFIG CASES
 
 Prints each case's peak as JSON. The profiler misses what other threads free, so this asks glibc instead.
+Beside STORE it saves what `preflight` would send to its worker for each wrapped model, to be held to the same peak.
 """
 
 import ctypes
@@ -17,6 +18,7 @@ import torch.distributed as dist  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from real_runs import batch_for, build  # noqa: E402
+from scripts import save_request  # noqa: E402
 
 
 class MallocInfo(ctypes.Structure):
@@ -62,7 +64,7 @@ def with_deepspeed(model, flags):
             engine.backward(engine(**inputs).loss)
             engine.step()
 
-    return step
+    return step, engine, engine.optimizer
 
 
 def with_torch(model, flags):
@@ -96,10 +98,10 @@ def with_torch(model, flags):
         optimizer.step()
         optimizer.zero_grad()
 
-    return step
+    return step, model, optimizer
 
 
-def measure(config, flags):
+def measure(config, flags, request_file):
     gc.collect()
     before = in_use()
     model = build(config, flags.get("precision", "fp32")).train()
@@ -108,7 +110,10 @@ def measure(config, flags):
     for name in flags.get("freeze", ()):
         model.get_submodule(name).requires_grad_(False)
     inputs = batch_for(model, flags["batch_size"], flags["sequence_length"]) | {"use_cache": False}
-    step = (with_deepspeed if "zero_stage" in flags else with_torch)(model, flags)
+    step, wrapped, optimizer = (with_deepspeed if "zero_stage" in flags else with_torch)(model, flags)
+    save_request(
+        request_file, wrapped, inputs, optimizer, gradient_accumulation_steps=flags.get("gradient_accumulation_steps")
+    )
     step(inputs)
     gc.collect()
     with Peak() as peak:
@@ -123,8 +128,8 @@ def main(rank, store, config, cases):
     config, peaks = json.loads(config), {}
     for name, flags in json.loads(cases).items():
         # A tiny run first, so that imports and the libraries' own caches are not counted.
-        measure(config | {"hidden_size": 64, "intermediate_size": 64}, flags | {"sequence_length": 8})
-        peaks[name] = measure(config, flags)
+        measure(config | {"hidden_size": 64, "intermediate_size": 64}, flags | {"sequence_length": 8}, os.devnull)
+        peaks[name] = measure(config, flags, f"{store}-{name}")
     print("PEAKS", json.dumps(peaks))
     dist.destroy_process_group()
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from llmmem import flops, params
 from llmmem.cli import flags
+from llmmem.cli.caching import cached
 from llmmem.cli.command import Command, print_result
 from llmmem.settings import SettingsGroup
 
@@ -18,7 +19,8 @@ def _add_arguments(groups: Callable[[], list[type[SettingsGroup]]], parser: argp
 def _params(arguments: argparse.Namespace) -> int:
     from llmmem.report.counts import params_report
 
-    result = params.count_parameters(flags.model_of(arguments), flags.settings_of(arguments))
+    work = partial(params.count_parameters, flags.model_of(arguments), flags.settings_of(arguments))
+    result = cached(arguments, params.Parameters, work)
     print_result(result, params_report, arguments.json)
     return 0
 
@@ -26,7 +28,8 @@ def _params(arguments: argparse.Namespace) -> int:
 def _flops(arguments: argparse.Namespace) -> int:
     from llmmem.report.counts import flops_report
 
-    result = flops.count_flops(flags.model_of(arguments), flags.settings_of(arguments))
+    work = partial(flops.count_flops, flags.model_of(arguments), flags.settings_of(arguments))
+    result = cached(arguments, flops.Flops, work)
     print_result(result, flops_report, arguments.json)
     return 0
 

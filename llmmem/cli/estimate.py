@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 from llmmem.cli import flags
+from llmmem.cli.caching import cached
 from llmmem.cli.command import Command, print_json
 from llmmem.engine import estimate
 from llmmem.errors import InputError
+from llmmem.estimate import Estimate
 from llmmem.job import Job, make_job, naming_files
 from llmmem.planner.spelling import command_line
-from llmmem.planner.sweep import parse_axes, sweep
+from llmmem.planner.sweep import Sweep, parse_axes, sweep
 from llmmem.plugins import plugins
 from llmmem.settings import CardSettings
 from llmmem.verdict import Verdict
@@ -65,7 +67,7 @@ def _estimate(job: str, arguments: argparse.Namespace) -> Verdict | None:
     if arguments.check:
         _require_card(asked)
     with naming_files(asked.merged):
-        result = estimate(asked)
+        result = cached(arguments, Estimate, partial(estimate, asked), job)
     model, values = flags.model_of(arguments), values_of(arguments)
     if arguments.html is not None:
         from llmmem.report.html import write_html
@@ -92,7 +94,8 @@ def _sweep(job: str, arguments: argparse.Namespace) -> list[Verdict | None]:
     if arguments.check and not axes.keys() & {"gpu", "gpu_memory"}:
         _require_card(job_of(job, arguments))
     with progress() as say:
-        result = sweep(job, flags.model_of(arguments), values_of(arguments), axes, say)
+        work = partial(sweep, job, flags.model_of(arguments), values_of(arguments), axes, say)
+        result = cached(arguments, Sweep, work, job, arguments.sweep)
     if arguments.json:
         print_json(result.to_dict())
     elif arguments.csv:

@@ -23,6 +23,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
     flags = ("-pm", "--pretrained_model", "-m", "--model_path", "--repo_id")
     parser.add_argument(*flags, dest="named_models", action="append", default=[], metavar="MODEL", help="the same")
+    parser.add_argument("--no_cache", action="store_true", help="work the answer out afresh, and do not keep it")
 
 
 def model_of(arguments: argparse.Namespace) -> str | None:

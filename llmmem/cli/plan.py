@@ -4,9 +4,11 @@ import argparse
 from functools import partial
 
 from llmmem.cli import flags
+from llmmem.cli.caching import cached
 from llmmem.cli.command import Command, print_result
 from llmmem.cli.estimate import JOBS, add_job, values_of
 from llmmem.planner.planning import OBJECTIVES, make_plan
+from llmmem.planner.result import Plan
 from llmmem.planner.spelling import command_line
 
 
@@ -24,7 +26,8 @@ def _run(job: str, arguments: argparse.Namespace) -> int:
 
     with progress() as say:
         model, values = flags.model_of(arguments), values_of(arguments)
-        result = make_plan(job, model, values, arguments.maximize, arguments.minimize, say)
+        objective = arguments.maximize, arguments.minimize
+        result = cached(arguments, Plan, lambda: make_plan(job, model, values, *objective, say), job, objective)
     if arguments.html is not None:
         from llmmem.report.html import write_html
 

@@ -4,11 +4,12 @@ import argparse
 from functools import partial
 
 from llmmem.cli import flags
+from llmmem.cli.caching import cached
 from llmmem.cli.command import Command, print_json
 from llmmem.errors import InputError
 from llmmem.planner.spelling import command_line
 from llmmem.plugins import plugins
-from llmmem.summarize import summarize
+from llmmem.summarize import Summary, summarize
 
 
 def _add_arguments(parser: argparse.ArgumentParser, layer_table: bool = True) -> None:
@@ -22,6 +23,11 @@ def _add_arguments(parser: argparse.ArgumentParser, layer_table: bool = True) ->
         parser.add_argument("--html", metavar="FILE", help="also write the plots and tables as one page")
 
 
+def _summarized(arguments: argparse.Namespace, run: bool) -> Summary:
+    work = partial(summarize, flags.model_of(arguments), flags.settings_of(arguments), run=run)
+    return cached(arguments, Summary, work, run)
+
+
 def _summary(arguments: argparse.Namespace, with_names: bool = False) -> int:
     from llmmem.report.summary import names_report, summary_report
     from llmmem.report.terminal import show
@@ -29,7 +35,7 @@ def _summary(arguments: argparse.Namespace, with_names: bool = False) -> int:
     if arguments.depth is not None and arguments.depth < 1:
         raise InputError(f"--depth {arguments.depth}: expected 1 or more.")
     names_only = arguments.names and not with_names and not arguments.json
-    summary = summarize(flags.model_of(arguments), flags.settings_of(arguments), run=not names_only)
+    summary = _summarized(arguments, run=not names_only)
     if arguments.html is not None:
         from llmmem.report.html import write_html
 
@@ -50,7 +56,7 @@ def _estimate_memory(arguments: argparse.Namespace) -> int:
     from llmmem.report.summary import dtype_table, heading
     from llmmem.report.terminal import assumptions, show
 
-    summary = summarize(flags.model_of(arguments), flags.settings_of(arguments), run=arguments.json)
+    summary = _summarized(arguments, run=arguments.json)
     if arguments.json:
         print_json(summary.to_dict())
     else:

@@ -10,6 +10,10 @@ from llmmem.configs.section import Section
 NOT_MODELLED = "Not modelled:"
 
 
+def _nothing(*_: object) -> None:
+    """A reading that is not of a file leads nowhere."""
+
+
 @dataclass
 class Reading:
     """What one file says, by the names of llmmem's settings."""
@@ -17,13 +21,13 @@ class Reading:
     file: str
     job: str
     """`train` or `infer`."""
-    text: str
+    text: str = ""
     """The file's own, comments included."""
-    include: Callable[[str, Section], None]
+    include: Callable[[str, Section], None] = _nothing
     """Have the reader of this name read a section, as part of this file."""
-    follow: Callable[[str, str], bool]
+    follow: Callable[[str, str], bool | None] = _nothing
     """Have the reader of this name read the file at a path. Returns whether that file could be had."""
-    locate: Callable[[str], str | None]
+    locate: Callable[[str], str | None] = _nothing
     """Return where a path in this file leads, or None if nowhere, or if paths are not to be followed."""
     path: str | None = None
     """Where the file can be read again; None for pasted text and pipes."""

@@ -45,7 +45,10 @@ def make_plan(
     if job not in ("train", "infer"):
         raise InputError(f"There is no job called {job}. It accepts train or infer.")
     objective = _objective(maximize, minimize)
-    trials = Trials(job, model, values, progress)
+    return plan_for(Trials(job, model, values, progress), objective)
+
+
+def plan_for(trials: Trials, objective: str | None = None) -> Plan:
     card = trials.job({}).settings[CardSettings]
     if not card.gpu_memory and (card.gpu or "cpu").lower() == "cpu":
         raise InputError("A plan needs a card to fit on: give --gpu or --gpu_memory.")
@@ -53,7 +56,7 @@ def make_plan(
         result = _describing(trials.estimate({}))
         _add_options(result, trials, {})
     else:
-        result = _at_limit(trials, fewest_gpus(trials) if minimize else largest(trials, objective))
+        result = _at_limit(trials, fewest_gpus(trials) if objective == "num_gpus" else largest(trials, objective))
     result.model = trials.name_of(result)
     result.estimates, result.traces = len(trials.estimates), trials.traces.count
     return result

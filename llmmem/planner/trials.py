@@ -1,17 +1,15 @@
 """Full estimates of one job, each with some settings changed."""
 
 import json
-import os
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from llmmem.configs.files import read_file
 from llmmem.engine import estimate
 from llmmem.errors import InputError
 from llmmem.estimate import Estimate
-from llmmem.job import Job, make_job, naming_files
+from llmmem.job import Job, make_job, naming_files, readings_of
 from llmmem.loading import load, prepare
 from llmmem.model import EmptyModel
 from llmmem.planner.spelling import as_flags, command_line, main_names
@@ -30,7 +28,7 @@ class Trials:
         names = main_names(kind)
         given = {key: value for key, value in values.items() if value is not None}
         self._files = given.pop("config", [])
-        self._config = _read_once(kind, self._files)
+        self._config = readings_of(kind, self._files)  # once, since a config may be a pipe
         # A setting that is given under two names keeps both, to be refused.
         self.fixed = {key if names.get(key) in given else names.get(key, key): value for key, value in given.items()}
         """The flags. What a config file says is only where the job starts from."""
@@ -87,13 +85,6 @@ class Trials:
         model = load(job.model, job.settings)
         prepare(model)
         return model
-
-
-def _read_once(kind: str, config: Any) -> list[Any]:
-    """A config may be a pipe."""
-    items = config if isinstance(config, list | tuple) else [config]
-    read = (read_file(item, kind) if isinstance(item, str | os.PathLike) else [item] for item in items)
-    return [reading for readings in read for reading in readings]
 
 
 def _saved_from_stdin() -> tempfile.TemporaryDirectory[str]:

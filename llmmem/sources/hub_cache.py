@@ -2,10 +2,10 @@
 
 import os
 import re
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from llmmem.files import write_whole
 from llmmem.sources.visitor import visitor
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -56,7 +56,7 @@ class HubCache:
     def store_absence(self, name: str, commit: str) -> None:
         if _COMMIT.fullmatch(commit) and not visitor():
             with suppress(OSError):
-                _write(self._folder / ".no_exist" / commit / name, b"")
+                write_whole(self._folder / ".no_exist" / commit / name, b"")
                 # Without its snapshot folder, a ref makes `hf cache` report the repository as corrupt.
                 (self._folder / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
                 self._store_revision(commit)
@@ -77,7 +77,7 @@ class HubCache:
 
     def _store_revision(self, commit: str) -> None:
         if not self.is_pinned and commit != self._commit():
-            _write(self._folder / "refs" / self._revision, commit.encode())
+            write_whole(self._folder / "refs" / self._revision, commit.encode())
 
 
 def _store_linked(pointer: Path, blob: Path, data: bytes) -> None:
@@ -86,19 +86,8 @@ def _store_linked(pointer: Path, blob: Path, data: bytes) -> None:
     pointer.parent.mkdir(parents=True, exist_ok=True)
     if not constants.HF_HUB_DISABLE_SYMLINKS:
         if not blob.exists():
-            _write(blob, data)
+            write_whole(blob, data)
         with suppress(OSError):  # Windows allows links only in developer mode
             pointer.symlink_to(os.path.relpath(blob, pointer.parent))
     if not pointer.exists():
-        _write(pointer, data)
-
-
-def _write(path: Path, data: bytes) -> None:
-    """Write through a rename, so that another process never reads half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{uuid.uuid4().hex}.incomplete")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        write_whole(pointer, data)

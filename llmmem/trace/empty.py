@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from llmmem.model import EmptyModel
 from llmmem.plugins import plugins
+from llmmem.randomness import same_random_state
 from llmmem.trace import loops, operators, private, rules
 from llmmem.trace.operators import Args, Kwargs, Operator
 
@@ -120,8 +121,7 @@ def _numbers(data: Any) -> Any:
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """Leave the caller's random state alone, and keep the libraries' chatter about a model that is not real quiet."""
-    with _ONE_AT_A_TIME, torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-        states = random.getstate(), numpy.random.get_state()
+    with _ONE_AT_A_TIME, same_random_state(), warnings.catch_warnings():
         disabled = logging.root.manager.disable
         if not logging.getLogger("llmmem").isEnabledFor(logging.DEBUG):
             warnings.simplefilter("ignore")
@@ -133,8 +133,6 @@ def undisturbed() -> Iterator[None]:
             yield
         finally:
             logging.disable(disabled)
-            random.setstate(states[0])
-            numpy.random.set_state(states[1])
 
 
 @contextmanager

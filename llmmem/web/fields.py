@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from llmmem import flops, params
 from llmmem.cli.flags import _main_type
 from llmmem.gpus import all_gpus
-from llmmem.plugins import registered
+from llmmem.plugins import Plugins, plugins, registered
 from llmmem.settings import SettingsGroup
 from llmmem.sources.visitor import OWNER_SETTINGS
 
@@ -68,8 +68,12 @@ def _as_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-@cache
 def form_fields() -> dict[str, Field]:
+    return _fields_of(plugins())
+
+
+@cache
+def _fields_of(_: Plugins) -> dict[str, Field]:
     found: dict[str, Field] = {}
     for command in ("train", "infer", "summary", "params", "flops"):  # the first to take a setting describes it
         for group in _groups(command):

@@ -15,6 +15,7 @@ _OPTIMIZERS = {
     "adamw_8bit": ("adamw_8bit", None),
     "adamw_bnb_8bit": ("adamw_8bit", None),
     "paged_adamw_8bit": ("paged_adamw_8bit", None),
+    "paged_adamw_32bit": ("paged_adamw_32bit", None),
     "adafactor": ("adafactor", None),
     "lion_32bit": ("lion", None),
     "rmsprop": ("rmsprop", None),

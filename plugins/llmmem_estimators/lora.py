@@ -78,6 +78,10 @@ def _add_adapters(model: EmptyModel, options: LoraSettings, rank: int) -> None:
         model.assume("Adapters are fp32, as in peft; --lora_dtype changes that.")
 
 
+def _has_adapters(model: EmptyModel) -> bool:
+    return any("lora_" in weight.name for weight in model.weights)
+
+
 def _upcast(model: EmptyModel) -> None:
     """As peft's `prepare_model_for_kbit_training`. A quantized layer casts its own bias back."""
     quantized = {weight.module for weight in model.weights if weight.format}
@@ -105,6 +109,8 @@ def llmmem_prepare(model: EmptyModel, stage: str) -> None:
     formats = {weight.format for weight in model.weights if weight.format}
     rank = options.lora_rank
     if rank is None and model.settings.to_dict().get("qlora"):
+        if _has_adapters(model):
+            return _upcast(model)
         rank = model.resolved["lora_rank"] = QLORA_RANK
         model.assume(f"Adapters have rank {rank}; --lora_rank changes that.")
     if rank:
@@ -113,7 +119,7 @@ def llmmem_prepare(model: EmptyModel, stage: str) -> None:
         _add_adapters(model, options, rank)
     elif options.model_fields_set:
         raise InputError(f"--{min(options.model_fields_set)} needs --lora_rank, such as --lora_rank 16.")
-    elif formats and not any("lora_" in weight.name for weight in model.weights):
+    elif formats and not _has_adapters(model):
         raise InputError(
             f"{' and '.join(sorted(formats))} weights cannot be trained. Train adapters with --qlora (nf4) or "
             "--lora_rank, or train the model unquantized: no --quantization, or --set quantization_config=null."
@@ -124,6 +130,8 @@ def llmmem_prepare(model: EmptyModel, stage: str) -> None:
 def llmmem_remedies(model: EmptyModel, estimate: Estimate) -> list[Remedy]:
     settings, rank = estimate.settings, QLORA_RANK
     if settings.get("framework") not in ("trainer", "torch") or settings["lora_rank"] or not model.language_head:
+        return []
+    if _has_adapters(model):
         return []
     remedy = Remedy(
         "LoRA",

@@ -109,12 +109,11 @@ class TimmModel(EmptyModel):
 class TimmLoader(Loader):
     name = "timm"
     order = 30
+    cacheable = True
 
     def claims(self, source: Source) -> bool:
         if source.is_name:
-            import timm
-
-            return bool(timm.is_model(source.text))
+            return source.text.partition(".")[0] in self.known_names()
         config = source.config() or {}
         return "architecture" in config and "model_type" not in config
 

@@ -131,9 +131,10 @@ def _detection_target(image: "Tensor") -> "dict[str, Tensor]":
 class TorchvisionLoader(Loader):
     name = "torchvision"
     order = 20
+    cacheable = True
 
     def claims(self, source: Source) -> bool:
-        return source.is_name and source.text.lower() in self.names()
+        return source.is_name and source.text.lower() in self.known_names()
 
     def load(self, source: Source, settings: Settings) -> EmptyModel:
         return TorchvisionModel(source.text.lower(), settings)

@@ -246,7 +246,6 @@ def test_the_class_that_older_configs_name(saved):
     assert llmmem.summary(saved(old)).input_shapes["class_labels"] == [1]
 
 
-@pytest.mark.xfail(reason="llmmem/live.py calls update() on diffusers' FrozenDict", raises=Exception)
 @pytest.mark.parametrize("wrap", [False, True], ids=["bare", "in peft's wrapper"])
 def test_a_live_module(saved, wrap):
     module = built("sd15")

@@ -9,7 +9,6 @@ from torch import nn
 import llmmem
 from llmmem.testing import check_estimate
 from llmmem.web.answers import reply_to
-from llmmem.web.fields import form_fields
 from llmmem.web.question import Question
 from real_runs import batch_for, build
 from samples import LLAMA
@@ -69,12 +68,10 @@ def test_plan_offers_it_with_a_line_that_leaves_the_head_out(saved):
     assert not re.fullmatch(pattern, "lm_head")
 
 
-def test_the_option_is_in_the_web_form(saved, request):
+def test_the_option_is_in_the_web_form(saved):
     from llmmem.web.form import build_page
     from llmmem.web.workers import Limits
 
-    form_fields.cache_clear()
-    request.addfinalizer(form_fields.cache_clear)
     controls = {block.elem_id: block for block in build_page(Limits(1, 60, 2**30)).blocks.values()}
     assert controls["setting-galore_rank"].placeholder == "128"
     assert ("galore_adamw", "galore_adamw") in controls["setting-optimizer"].choices

@@ -10,6 +10,7 @@ import pytest
 
 import llmmem
 from samples import decoder
+from scripts import answer_here
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the real runs are measured through glibc")
 
@@ -62,6 +63,9 @@ def test_each_rank_within_five_percent(group, saved, tmp_path):
     for name, flags in GROUPS[group].items():
         fused = {"optimizer_impl": "fused"} if group == "deepspeed" else {}
         estimate = llmmem.estimate_training(saved(MODEL), gpu="cpu", framework="torch", num_gpus=2, **flags, **fused)
+        live = answer_here((tmp_path / f"store-{name}").read_bytes()).estimate
+        assert live.failure is None, name
+        errors[f"{name}, live"] = [round(live.peak_allocated_bytes / peaks[name] - 1, 4) for peaks in ranks]
         errors[name] = [round(estimate.peak_allocated_bytes / peaks[name] - 1, 4) for peaks in ranks]
     print(errors, ranks)
     assert {name: pair for name, pair in errors.items() if max(map(abs, pair)) > 0.05} == {}

@@ -28,6 +28,7 @@ def _stored(model: EmptyModel, scheme: Scheme) -> list[Weight]:
     """Spared layers are hidden from the scheme by their role: only the module shows which they are."""
     kept = _kept_in_fp32(model)
     spared = _subclassed(model) if scheme.plain_layers_only else set()
+    spared |= {weight.name for weight in model.weights if "lora_" in weight.name}  # a live model's adapters
     if scheme.spares_fp32_modules:
         spared |= kept
     shown = [replace(weight, role="other") if weight.name in spared else weight for weight in model.weights]

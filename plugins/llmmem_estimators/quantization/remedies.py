@@ -22,7 +22,7 @@ def remedies(model: EmptyModel, estimate: Estimate) -> Iterator[Remedy]:
         return
     bits = 8 * sum(weight.bytes for weight in model.weights) / max(sum(weight.count for weight in model.weights), 1)
     if estimate.job == "train":
-        yield from _qlora(estimate, 4 / bits)
+        yield from _qlora(estimate, 4 / bits, any("lora_" in weight.name for weight in model.weights))
         return
     for name, width, line in _FORMATS.get(estimate.settings["engine"], ()):
         yield Remedy(
@@ -36,12 +36,12 @@ def remedies(model: EmptyModel, estimate: Estimate) -> Iterator[Remedy]:
         )
 
 
-def _qlora(estimate: Estimate, share: float) -> Iterator[Remedy]:
+def _qlora(estimate: Estimate, share: float, has_adapters: bool) -> Iterator[Remedy]:
     settings = estimate.settings
     is_split = settings["tp"] > 1 or settings["pp"] > 1 or settings["zero_stage"] == 3
     if settings["framework"] not in ("trainer", "torch") or is_split:
         return
-    rank = settings.get("lora_rank")
+    rank = settings.get("lora_rank") or has_adapters
     adapters = "" if rank else f'\nmodel = get_peft_model(model, LoraConfig(r={_RANK}, target_modules="all-linear"))'
     quantized = _BITSANDBYTES.format(f"{_NF4}, bnb_4bit_use_double_quant=True")
     yield Remedy(

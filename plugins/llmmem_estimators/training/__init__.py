@@ -18,7 +18,8 @@ def llmmem_prepare(model: EmptyModel, stage: str) -> None:
         from llmmem_estimators.training.loop import freeze
 
         freeze(model, model.settings[LoopSettings].freeze)
-    if stage == "checkpoint" and model.has_module and model.settings[TrainSettings].gradient_checkpointing:
+    is_wanted = stage == "checkpoint" and model.has_module and model.settings[TrainSettings].gradient_checkpointing
+    if is_wanted and not (model.script and model.script.was_checkpointed):
         model.enable_checkpointing()
 
 
@@ -27,8 +28,9 @@ def llmmem_step(model: EmptyModel, run: Run) -> bool | None:
     if run.job != "train":
         return None
     from llmmem_estimators.training.loop import Loop
+    from llmmem_estimators.training.script_loop import ScriptLoop
 
-    Loop(model, run).train()
+    (ScriptLoop if model.script else Loop)(model, run).train()
     return True
 
 

@@ -30,15 +30,15 @@ class Loop:
     def __init__(self, model: EmptyModel, run: Run) -> None:
         self.model, self.run = model, run
         self.shared, self.options = model.settings[TrainSettings], model.settings[LoopSettings]
-        default = "trainer" if model.library == "transformers" and not self.options.keep_outputs else "torch"
+        is_trainer = model.library == "transformers" and not self.options.keep_outputs and not model.script
+        default = "trainer" if is_trainer else "torch"
         self.framework = model.resolved["framework"] = self.shared.framework or default
         self.autocast = getattr(
             torch, PRECISIONS.get(model.resolved.get("mixed_precision", self.shared.mixed_precision), ""), None
         )
         self.names = {weight: name for name, weight in model.module.named_parameters() if weight.requires_grad}
         self._check()
-        make_optimizer = look_up(registered().optimizers, self.options.optimizer, "--optimizer")
-        self.optimizer = make_optimizer(self._groups(), model, run)
+        self.optimizer = self._make_optimizer()
         self.chunked = ChunkedLoss(model) if self.options.chunked_loss else None
         self._state_assumptions()
         self.inputs: Any = None
@@ -51,6 +51,10 @@ class Loop:
             raise InputError("--keep_outputs is a variant of --framework torch: Trainer drops the outputs at once.")
         if self.options.momentum and self.options.optimizer not in ("sgd", "rmsprop"):
             raise InputError(f"--momentum is for --optimizer sgd or rmsprop, not {self.options.optimizer}.")
+
+    def _make_optimizer(self) -> Any:
+        rule = look_up(registered().optimizers, self.options.optimizer, "--optimizer")
+        return rule(self._groups(), self.model, self.run)
 
     def _state_assumptions(self) -> None:
         loop = {"trainer": "Trainer's", "torch": "the textbook one"}.get(self.framework, f"{self.framework}'s")
@@ -80,27 +84,42 @@ class Loop:
         return [{"params": group, "weight_decay": 0.0} for group in groups if group]
 
     def train(self) -> None:
-        self.model.begin_training(self.options.keep_outputs)
+        self._begin()
         for _ in range(TRACED_STEPS if self.run.is_traced else REAL_STEPS):
             self.run.step()
             # Every micro-batch after the second allocates as the second does.
-            for _ in range(min(self.shared.gradient_accumulation_steps, 2)):
-                self._make_gradients() if self.run.states_only else self._micro_batch()
-            if self.optimizer is not None:
-                self._update()
-            self.model.module.zero_grad()
+            for index in range(min(self.shared.gradient_accumulation_steps, 2)):
+                self._make_gradients() if self.run.states_only else self._micro_batch(is_first=index == 0)
+            self._finish_step()
 
-    def _micro_batch(self) -> None:
+    def _begin(self) -> None:
+        self.model.begin_training(self.options.keep_outputs)
+
+    def _micro_batch(self, is_first: bool) -> None:
         self.run.phase("forward")
-        self.inputs = (
-            self.model.inputs(self.run.device) if self.chunked else self.model.training_inputs(self.run.device)
-        )
+        self.inputs = self._new_inputs()
         with self.run.autocast(self.autocast):
             loss = self._forward()
+        if loss is None:
+            return
         self.run.phase("backward")
+        if is_first and self.options.late_zero_grad:
+            self._clear_gradients()
         self.run.backward(loss)
 
-    def _forward(self) -> Tensor:
+    def _new_inputs(self) -> Any:
+        return self.model.inputs(self.run.device) if self.chunked else self.model.training_inputs(self.run.device)
+
+    def _finish_step(self) -> None:
+        self._update(self.optimizer)
+        if not self.options.late_zero_grad:
+            self._clear_gradients()
+
+    def _clear_gradients(self) -> None:
+        self.model.module.zero_grad()
+
+    def _forward(self) -> Tensor | None:
+        """Return the loss, or None if backward has run already."""
         inputs = self.inputs
         if self.chunked:
             with self.chunked.diverting():
@@ -124,14 +143,16 @@ class Loop:
                 weight.grad = torch.empty_like(weight)
                 self.run.label([weight.grad], "gradients", name)
 
-    def _update(self) -> None:
+    def _update(self, optimizer: Any) -> None:
+        if optimizer is None:
+            return
         self.run.phase("optimizer")
         if self.framework == "trainer":
             torch.nn.utils.clip_grad_norm_(
                 list(self.names), MAX_GRAD_NORM, foreach=None if not self.run.is_traced else False
             )
-        self.optimizer.step()
-        for weight, state in self.optimizer.state.items():
+        optimizer.step()
+        for weight, state in optimizer.state.items():
             self.run.label(
                 [item for item in state.values() if isinstance(item, Tensor)], "optimizer", self.names[weight]
             )

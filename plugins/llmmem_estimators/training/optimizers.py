@@ -88,7 +88,7 @@ def _with_role(model: EmptyModel, role: str) -> set[int]:
     return {id(model.module.get_parameter(weight.name)) for weight in model.weights if weight.role == role}
 
 
-def _adamw_8bit(paged: bool, groups: Groups, model: EmptyModel, run: Run) -> Any:
+def _bitsandbytes_adamw(bits: int, paged: bool, groups: Groups, model: EmptyModel, run: Run) -> Any:
     from llmmem_estimators.training.stand_ins import StateOnly
 
     _implementation(model, run, ("fused",))
@@ -96,7 +96,7 @@ def _adamw_8bit(paged: bool, groups: Groups, model: EmptyModel, run: Run) -> Any
     if not run.is_traced:
         optim = _bitsandbytes()
         whole = [weight for group in groups for weight in group["params"] if id(weight) in kept_whole]
-        optimizer = optim.AdamW8bit(groups, lr=_LEARNING_RATE, is_paged=paged)
+        optimizer = getattr(optim, f"AdamW{bits}bit")(groups, lr=_LEARNING_RATE, is_paged=paged)
         for layer in model.module.modules():
             if any(getattr(layer, "weight", None) is weight for weight in whole):
                 optimizer.mng.register_module_override(layer, "weight", {"optim_bits": 32})
@@ -104,7 +104,7 @@ def _adamw_8bit(paged: bool, groups: Groups, model: EmptyModel, run: Run) -> Any
 
     def state(weight: "Tensor") -> list[int]:
         count = weight.numel()
-        if count < _LEAST_QUANTIZED or id(weight) in kept_whole:
+        if bits == 32 or count < _LEAST_QUANTIZED or id(weight) in kept_whole:
             return [4 * count] * 2
         return [count, count, *[4 * -(-count // _STATE_BLOCK)] * 2]
 
@@ -127,8 +127,10 @@ OPTIMIZERS: dict[str, OptimizerRule] = {
     "sgd": partial(_torch, "SGD", 0, _ALL),
     "adam": partial(_torch, "Adam", 2, _ALL),
     "adamw": partial(_torch, "AdamW", 2, _ALL),
-    "adamw_8bit": partial(_adamw_8bit, False),
-    "paged_adamw_8bit": partial(_adamw_8bit, True),
+    "adamw_8bit": partial(_bitsandbytes_adamw, 8, False),
+    "paged_adamw_8bit": partial(_bitsandbytes_adamw, 8, True),
+    "adamw_32bit": partial(_bitsandbytes_adamw, 32, False),
+    "paged_adamw_32bit": partial(_bitsandbytes_adamw, 32, True),
     "adafactor": _adafactor,
     "rmsprop": partial(_torch, "RMSprop", 1, ("foreach", "loop")),
     "lion": _lion,

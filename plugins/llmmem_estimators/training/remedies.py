@@ -114,6 +114,7 @@ def _batch_lines(size: int) -> dict[str, str]:
     return {
         "trainer": f"TrainingArguments(per_device_train_batch_size={size}, gradient_accumulation_steps={count})",
         "torch": f"DataLoader(batch_size={size})  # (loss / {count}).backward(), and step after {count} batches",
+        "lightning": f"DataLoader(batch_size={size})\nTrainer(accumulate_grad_batches={count})",
         "megatron": f"--micro-batch-size {size}  # with the same --global-batch-size",
         "nanotron": f"tokens:\n  micro_batch_size: {size}\n  batch_accumulation_per_replica: {count}",
         "axolotl": f"micro_batch_size: {size}\n{steps}",

@@ -13,8 +13,8 @@ class LoopSettings(SettingsGroup):
 
     optimizer: str = Field(
         "adamw",
-        description="sgd, adam, adamw, adamw_8bit, paged_adamw_8bit, adafactor, rmsprop, lion, muon, "
-        "or none to stop after backward",
+        description="sgd, adam, adamw, adafactor, rmsprop, lion, muon, bitsandbytes' adamw_8bit, adamw_32bit, "
+        "paged_adamw_8bit or paged_adamw_32bit, or none to stop after backward",
     )
     optimizer_impl: Literal["fused", "foreach", "loop"] | None = Field(
         None, description="which of torch's implementations (default: the framework's)"
@@ -25,3 +25,4 @@ class LoopSettings(SettingsGroup):
     )
     freeze: list[str] = Field([], description="do not train these modules or parameters; * is a wildcard")
     keep_outputs: bool = Field(False, description="the torch loop holds the last step's outputs during the next")
+    late_zero_grad: bool = Field(False, description="gradients are cleared after forward, not before, as in Lightning")

@@ -37,6 +37,17 @@ class StateOnly:
         return buffer
 
 
+class Fused:
+    """A fused kernel makes the state that the plain one does, and none of its temporaries."""
+
+    def __init__(self, plain: torch.optim.Optimizer, run: Run) -> None:
+        self._plain, self._run, self.state = plain, run, plain.state
+
+    def step(self) -> None:
+        with self._run.skipping():
+            self._plain.step()
+
+
 class Several:
     """Optimizers that share a model's parameters between them."""
 

@@ -21,6 +21,7 @@ class Checkpoint(EmptyModel):
 class CheckpointLoader(Loader):
     name = "checkpoint"
     order = 50
+    cacheable = True
 
     def claims(self, source: Source) -> bool:
         return any(is_safetensors(name) or is_gguf(name) for name in _candidates(source))

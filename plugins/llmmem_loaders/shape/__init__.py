@@ -10,6 +10,7 @@ from llmmem_loaders.shape.settings import ShapeSettings
 
 class ShapeLoader(Loader):
     name = "shape"
+    cacheable = True
 
     def claims(self, source: Source) -> bool:
         return False

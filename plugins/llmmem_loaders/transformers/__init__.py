@@ -35,6 +35,7 @@ class KernelSettings(SettingsGroup):
 class TransformersLoader(Loader):
     name = "transformers"
     order = 40
+    cacheable = True
 
     def claims(self, source: Source) -> bool:
         config = source.config()

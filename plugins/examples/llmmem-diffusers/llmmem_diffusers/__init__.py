@@ -15,6 +15,7 @@ _LORA_RANK = 16
 class DiffusersLoader(Loader):
     name = "diffusers"
     order = 35  # before transformers' loader, and the one that would read only the checkpoint's headers
+    cacheable = True
 
     def claims(self, source: Source) -> bool:
         return not source.is_name and is_diffusers(source)

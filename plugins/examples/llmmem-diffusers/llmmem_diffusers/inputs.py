@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from llmmem import EmptyModel, InputError, StepSettings, WorkSettings, one_line
+from llmmem import EmptyModel, InputError, MissingInputsError, StepSettings, WorkSettings, one_line
 from llmmem_diffusers.sizes import first_number, latent_size, text_length
 
 _SAMPLES = ("sample", "hidden_states")
@@ -97,7 +97,7 @@ def arguments_for(model: EmptyModel, module: Any, vae: Mapping[str, Any], device
     """No config says whether a sample is an image or a video, or in which order, so each layout is tried."""
     parameters = inspect.signature(module.forward).parameters
     if next(iter(parameters), "") not in _SAMPLES:
-        raise _cannot(model, f"llmmem-diffusers cannot make the inputs of {type(module).__name__}")
+        raise _cannot_make(f"the inputs of {type(module).__name__}")
     tokens = text_length(model, module.config, is_unet="sample" in parameters)
     shapes, grid, notes = _shapes(model, module.config, vae, "img_ids" in parameters or "img_shapes" in parameters)
     # Transformers' pipelines pass the prompt's mask, and most UNets' pass none.
@@ -107,7 +107,7 @@ def arguments_for(model: EmptyModel, module: Any, vae: Mapping[str, Any], device
         arguments = Arguments(module, shape, tokens, grid, masked)
         made = arguments.make(device)
         if missing := [name for name, item in parameters.items() if name not in made and _is_required(item)]:
-            raise _cannot(model, f"llmmem-diffusers cannot make {type(module).__name__}'s {', '.join(missing[:4])}")
+            raise _cannot_make(f"{type(module).__name__}'s {', '.join(missing[:4])}")
         finished, error = _attempt(module, made)
         if error is None:
             _accept(model, arguments, list(made), notes)
@@ -115,7 +115,7 @@ def arguments_for(model: EmptyModel, module: Any, vae: Mapping[str, Any], device
         failures.append((finished, shape, error))
     _, shape, error = max(failures, key=lambda failure: failure[0])
     cause = f"{type(module).__name__} does not run on a sample of {_spelled(shape)} ({error})"
-    raise _cannot(model, cause, "Try another --image_size or --input_size, or pass inputs= in Python")
+    raise MissingInputsError(f"{cause}. Try another --image_size or --input_size, or pass inputs= in Python.")
 
 
 def _attempt(module: Any, arguments: dict[str, Any]) -> tuple[int, str | None]:
@@ -177,9 +177,8 @@ def _accept(model: EmptyModel, arguments: Arguments, names: list[str], notes: li
         model.assume("This is one denoising step. For classifier-free guidance in one pass, double --batch_size.")
 
 
-def _cannot(model: EmptyModel, cause: str, cure: str = "Pass inputs= in Python") -> Exception:
-    """A summary reports any error but `InputError` as a failed forward pass, and still counts the weights."""
-    return (ValueError if model.settings.job == "summary" else InputError)(f"{cause}. {cure}.")
+def _cannot_make(what: str) -> InputError:
+    return MissingInputsError(f"llmmem-diffusers cannot make {what}. Pass inputs= in Python.")
 
 
 def _spelled(shape: tuple[int, ...]) -> str:

@@ -1,0 +1,33 @@
+"""What stops training, and what must not."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from llmmem.errors import InputError, one_line
+from llmmem.estimate import Estimate
+from llmmem.planner.result import Plan
+from llmmem.randomness import same_random_state
+
+
+class DoesNotFit(RuntimeError):
+    """The job would run out of memory. The message gives the best remedies, and `plan` has them all."""
+
+    def __init__(self, message: str, estimate: Estimate | None = None, plan: Plan | None = None) -> None:
+        super().__init__(message)
+        self.estimate, self.plan = estimate, plan
+
+
+@contextmanager
+def tolerating(task: str) -> Iterator[None]:
+    """Turn a failure into one warning, so that training goes on."""
+    try:
+        with same_random_state():
+            yield
+    except DoesNotFit:
+        raise
+    except Exception as error:
+        logging.getLogger("llmmem").debug("Could not %s.", task, exc_info=True)
+        cause = str(error).rstrip(".") if isinstance(error, InputError) else one_line(error)
+        warnings.warn(f"llmmem could not {task}, and training goes on: {cause}.", RuntimeWarning, stacklevel=4)

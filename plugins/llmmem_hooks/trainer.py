@@ -1,0 +1,134 @@
+"""For transformers' `Trainer`, and so TRL's: `Trainer(..., callbacks=[MemoryCallback()])`."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from llmmem import Guard, InputError, Script
+from llmmem_hooks.lengths import Data, describe_lengths, with_longest_labels
+from llmmem_hooks.measuring import FirstSteps
+
+_NOT_FOR_THE_LOSS = ("callback_handler", "data_collator", "deepspeed", "train_dataset", "eval_dataset", "compute_loss")
+
+
+class MemoryCallback(TrainerCallback):  # type: ignore[misc]
+    """Estimates the job before its first step, then logs the predicted and measured peaks.
+
+    The arguments are `llmmem.preflight`'s, such as `on_oom="raise"` and `gpu="a100-80gb"`.
+    """
+
+    def __init__(self, on_oom: str = "warn", **settings: Any) -> None:
+        self._guard = Guard(on_oom, **settings)
+        self._steps = FirstSteps()
+        self._undo: Callable[[], None] | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stop_waiting()
+        self._steps.end(RuntimeError("an earlier run did not end"))
+        with self._guard.tolerating():
+            self._wait_for_first_batch(_calling_trainer())
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._stop_waiting():
+            with self._guard.tolerating():
+                raise InputError("this Trainer's step does not call compute_loss. Call llmmem.preflight instead")
+        self._steps.count_step()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stop_waiting()
+        self._steps.end()
+
+    def _wait_for_first_batch(self, trainer: Any) -> None:
+        """No callback is shown a batch, and drawing one would change the data order. So stand before the loss, once."""
+        compute_loss, was_own = trainer.compute_loss, "compute_loss" in vars(trainer)
+
+        def first(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if model.training:  # evaluation may come first
+                self._stop_waiting()
+                self._check(trainer, model, inputs, kwargs.get("num_items_in_batch"))
+            return compute_loss(model, inputs, *args, **kwargs)
+
+        trainer.compute_loss = first
+        self._undo = partial(setattr, trainer, "compute_loss", compute_loss) if was_own else None
+        self._undo = self._undo or partial(delattr, trainer, "compute_loss")
+
+    def _stop_waiting(self) -> bool:
+        undo, self._undo = self._undo, None
+        if undo:
+            undo()
+        return undo is not None
+
+    def _check(self, trainer: Any, model: Any, inputs: Any, items: Any) -> None:
+        with self._guard.tolerating():
+            data = _data_of(trainer)
+            batch = with_longest_labels(inputs, data)
+            loss_fn = _Loss(trainer, items) if _has_own_loss(trainer) else None
+            if self._guard.check(model, batch, trainer.optimizer, loss_fn, partial(_describe, trainer, batch, data)):
+                self._steps.begin(partial(_log, trainer))
+
+
+def _calling_trainer() -> Any:
+    """A callback is not given its Trainer, which alone has the loss and the logger."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), Trainer):
+        frame = frame.f_back
+    if frame is None:
+        raise InputError("MemoryCallback was not called by a transformers Trainer")
+    return frame.f_locals["self"]
+
+
+def _data_of(trainer: Any) -> Data:
+    names = [name for name in ("max_length", "max_seq_length") if getattr(trainer.args, name, None)]  # TRL's
+    limit = (getattr(trainer.args, names[0]), names[0]) if names else (None, "")
+    return Data(trainer.train_dataset, trainer.data_collator, limit)
+
+
+def _describe(trainer: Any, batch: Any, data: Data, script: Script) -> None:
+    script.samples = min(trainer._train_batch_size, len(data.dataset)) if _is_sized(data) else trainer._train_batch_size
+    script.say(
+        "Trainer",
+        framework="trainer",
+        gradient_accumulation_steps=trainer.args.gradient_accumulation_steps,
+        chunked_loss=(trainer.args.use_liger_kernel and not _has_own_loss(trainer)) or None,
+    )
+    describe_lengths(script, batch, data)
+
+
+def _is_sized(data: Data) -> bool:
+    with suppress(TypeError):
+        return len(data.dataset) > 0
+    return False
+
+
+def _has_own_loss(trainer: Any) -> bool:
+    is_replaced = getattr(trainer.compute_loss, "__func__", None) is not Trainer.compute_loss
+    return is_replaced or bool(trainer.label_smoother or trainer.compute_loss_func)
+
+
+class _Loss:
+    """A Trainer's own `compute_loss`, on a copy of the Trainer without its data and its callbacks."""
+
+    def __init__(self, trainer: Any, items: Any) -> None:
+        self._trainer = object.__new__(type(trainer))
+        vars(self._trainer).update({key: value for key, value in vars(trainer).items() if key not in _NOT_FOR_THE_LOSS})
+        self._trainer.log = _ignore
+        self._replacement, self._items = vars(trainer).get("compute_loss"), items
+
+    def __call__(self, model: Any, batch: Any) -> Any:
+        compute_loss = self._replacement or self._trainer.compute_loss
+        return compute_loss(model, dict(batch), num_items_in_batch=self._items)
+
+
+def _ignore(*_: object, **__: object) -> None:
+    return None
+
+
+def _log(trainer: Any, figures: dict[str, int]) -> None:
+    """Logging clears the request to log this step's loss, and a subclass's `log` would flush its own metrics."""
+    was_due = trainer.control.should_log
+    Trainer.log(trainer, figures)
+    trainer.control.should_log = was_due
