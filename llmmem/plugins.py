@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cache, partial
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import Distribution, EntryPoint, entry_points
 from typing import Any
 
 import pluggy
@@ -52,7 +52,7 @@ class Plugins:
         return Settings(command, self.registry.settings_for(command), values)
 
     def _load(self, entry: EntryPoint) -> PluginInfo:
-        distribution, version = (entry.dist.name, entry.dist.version) if entry.dist else ("", "")
+        distribution, version = _name_and_version(entry.dist)
         try:
             hooks = self._register(entry.load(), entry.name)
         except (Exception, SystemExit) as error:
@@ -91,8 +91,15 @@ def _check_settings_differ(registry: Registry) -> None:
             seen.add((command, key))
 
 
+@cache
+def _name_and_version(distribution: Distribution | None) -> tuple[str, str]:
+    """Each look at a distribution's metadata parses its file again."""
+    metadata = distribution.metadata if distribution else None
+    return (metadata["Name"], metadata["Version"]) if metadata else ("", "")
+
+
 def _is_called(entry: EntryPoint, names: Collection[str]) -> bool:
-    distribution = entry.dist.name if entry.dist else BUILT_IN
+    distribution = _name_and_version(entry.dist)[0] or BUILT_IN
     own = [entry.name] if distribution == BUILT_IN else [entry.name, distribution]
     return not {*map(_normalized, own)}.isdisjoint(map(_normalized, names))
 
@@ -112,7 +119,7 @@ def _chosen(choice: str | None) -> list[EntryPoint]:
         if name != BUILT_IN and (complaint := _complaint(name, found)):
             logger.warning("%s: %s", _CHOICE, complaint)
     if wanted or not unwanted:
-        found = [entry for entry in found if (entry.dist and entry.dist.name == BUILT_IN) or _is_called(entry, wanted)]
+        found = [entry for entry in found if _name_and_version(entry.dist)[0] == BUILT_IN or _is_called(entry, wanted)]
     return [entry for entry in found if not _is_called(entry, unwanted)]
 
 

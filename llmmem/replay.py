@@ -35,9 +35,8 @@ def replay(events: Sequence[Event], allocator: CachingAllocator | None) -> Repla
     player.play(events)
     if allocator:
         # The cache can go on growing for a few steps after the tensors have settled.
-        last_step = events[
-            max((index for index, event in enumerate(events) if event == Mark("step")), default=len(events)) :
-        ]
+        starts = [index for index, event in enumerate(events) if type(event) is Mark and event.kind == "step"]
+        last_step = events[starts[-1] :] if starts else []
         carried = _carried_over(last_step)
         for _ in range(_MOST_REPEATS if carried is not None else 0):
             reserved = allocator.peak_reserved

@@ -1,6 +1,6 @@
 """What a step's code talks to. The same code runs traced on the meta device, and for real under `llmmem measure`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -41,6 +41,10 @@ class Run:
     def skipping(self) -> AbstractContextManager[object]:
         """In a trace, record only what outlives this context: a short cut to a later state, which no real run takes."""
         return nullcontext()
+
+    def repeatable(self, name: object, work: Callable[[], object]) -> None:
+        """Do work that allocates alike each time that it has this name. A trace may copy its earlier record instead."""
+        work()
 
     def autocast(self, dtype: "dtype | None") -> AbstractContextManager[object]:
         import torch

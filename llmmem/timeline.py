@@ -1,6 +1,8 @@
 """A step as plain data: its allocations and frees in order, with marks between them. No torch here."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from llmmem.weights import Weight
@@ -52,3 +54,15 @@ class Timeline:
     name: str = "all"
     caching: bool = True
     """False for a program that allocates from the driver directly, with no caching allocator."""
+
+
+_fields_of = attrgetter(*(item.name for item in fields(Allocation)))  # several times quicker than `copy`
+
+
+def copied(events: Sequence[Event]) -> tuple[list[Event], dict[Allocation, Allocation]]:
+    """Return the same events with allocations of their own, and each old allocation's new one."""
+    twins = {event: Allocation(*_fields_of(event)) for event in events if isinstance(event, Allocation)}
+    return [
+        twins[event] if isinstance(event, Allocation) else Free(twins[event[0]]) if isinstance(event, Free) else event
+        for event in events
+    ], twins

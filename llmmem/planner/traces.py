@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Mapping
-from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from llmmem.hardware import Hardware
 from llmmem.layers import Failure
 from llmmem.model import EmptyModel
 from llmmem.plugins import plugins
-from llmmem.timeline import Allocation, Event, Free, Mark
+from llmmem.timeline import Allocation, Event, Mark, copied
 
 _KEPT = 8
 _GROWING = ("activations", "temporary", "kv_cache")
@@ -53,7 +52,7 @@ class SharedTraces:
         model.resolved |= found.resolved
         for sentence in found.assumptions:
             model.assume(sentence)
-        return _copied(found.events), found.failure
+        return copied(found.events)[0], found.failure  # a plugin may change an allocation in place
 
     def scaled(self, factor: float) -> engine.Tracer:
         """A rough stand-in for a new trace: the last one, with the tensors that hold samples `factor` times larger."""
@@ -61,7 +60,7 @@ class SharedTraces:
         def tracer(job: str, model: EmptyModel, hardware: Hardware) -> tuple[list[Event], Failure | None]:
             last = self._kept[-1]
             model.resolved |= last.resolved
-            events, phase = _copied(last.events), ""
+            events, phase = copied(last.events)[0], ""
             shapes = {shape for weight in model.weights for shape in (weight.shape, weight.shape[::-1])}
             for event in events:
                 if isinstance(event, Mark) and event.kind == "phase":
@@ -90,12 +89,3 @@ class SharedTraces:
 def in_the_step(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings whose change takes a new trace."""
     return {name: value for name, value in settings.items() if name not in _AFTER_THE_STEP}
-
-
-def _copied(events: list[Event]) -> list[Event]:
-    """A plugin may change an allocation in place."""
-    twins = {event: copy(event) for event in events if isinstance(event, Allocation)}
-    return [
-        twins[event] if isinstance(event, Allocation) else Free(twins[event[0]]) if isinstance(event, Free) else event
-        for event in events
-    ]

@@ -31,6 +31,13 @@ class DispatchMode(TorchDispatchMode):
 without_function_modes = torch._C.DisableTorchFunction
 
 
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Run operators unseen."""
+    with without_function_modes(), torch._C._DisableTorchDispatch():
+        yield
+
+
 def written_arguments(op: OpOverload) -> list[tuple[int, str]]:
     """Return the position and name of each argument that an operator writes to."""
     arguments = enumerate(op._schema.arguments)

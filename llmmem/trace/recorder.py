@@ -4,7 +4,7 @@ import bisect
 import gc
 import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -18,11 +18,12 @@ from llmmem.plugins import plugins
 from llmmem.records import dtype_name, tensors_by_name
 from llmmem.run import Run
 from llmmem.settings import ParallelSettings, ShardingSettings, TrainSettings
-from llmmem.timeline import Allocation, Category, Event, Free, Mark, Place
+from llmmem.timeline import Allocation, Category, Event, Free, Mark, Place, copied
 from llmmem.trace import private
 from llmmem.trace.empty import empty_tensors
 from llmmem.trace.kernels import kernels_of
 from llmmem.trace.operators import Args, Kwargs, Operator, tensors_in
+from llmmem.trace.repeats import Stretch
 from llmmem.trace.scratch import PRODUCTS, scratch
 from llmmem.trace.shares import WHOLE, Share, Shares, set_share, share_of, weight_product
 from llmmem.walk import watching
@@ -54,6 +55,7 @@ class Recorder(Run):
         # Following shares costs time, and only split or quantized weights need it.
         needs_shares = any(weight.split > 1 or weight.format for weight in model.weights)
         self._shares = Shares(self._sequence_split) if needs_shares else None
+        self._stretches: dict[object, Stretch | None] = {}
         self._donation: tuple[Allocation, int, int] | None = None
 
     @contextmanager
@@ -105,6 +107,30 @@ class Recorder(Run):
             *older,
             *(event for event in skipped if isinstance(event, Allocation) and event not in gone),
         ]
+
+    def repeatable(self, name: object, work: Callable[[], object]) -> None:
+        if stretch := self._stretches.get(name):
+            return self._repeat(stretch)
+        start = len(self.events)
+        work()
+        weights = [weight for weight in self._model.module.parameters() if weight.grad is not None]
+        found = [(self._live.get(id(weight.grad.untyped_storage())), weight) for weight in weights]  # type: ignore[union-attr]
+        gradients = {entry[0]: weight for entry, weight in found if entry}
+        if len(gradients) == len(weights):  # or some share a storage
+            self._stretches[name] = Stretch.of(self.events[start:], gradients)
+
+    def _repeat(self, stretch: Stretch) -> None:
+        events, twins = copied(stretch.events)
+        self.events += events
+        self._phase = next(
+            (item.name for item in events[::-1] if type(item) is Mark and item.kind == "phase"), self._phase
+        )
+        with private.without_modes():
+            for allocation, (weight, strides) in stretch.gradients.items():
+                weight.grad = torch.empty_strided(weight.shape, strides, dtype=weight.dtype, device="meta")
+                self._track(weight.grad, twins[allocation])
+                if self._shares and allocation.weight:
+                    set_share(weight.grad, self._shares.of_weight(allocation.weight))
 
     def backward(self, loss: Tensor) -> None:
         private.run_backward(loss)

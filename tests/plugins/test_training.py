@@ -1,9 +1,11 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 import llmmem
-from samples import GPT2, LLAMA, LLAMA_8B, VIT, needs_shared, shared_model
+from samples import GPT2, LLAMA, LLAMA_8B, VIT, decoder, needs_shared, shared_model
 
 GIB = 2**30
 LLAMA_8B_PARAMETERS = 8_030_261_248
@@ -185,3 +187,37 @@ def test_lazy_layers_are_sized_before_training_and_an_unused_flag_is_named():
     estimate = llmmem.estimate_training(nn.LazyLinear(8), input_size=(2, 4), sequence_length=99)
     assert (estimate.parameters, estimate.failure) == (40, None)
     assert "--sequence_length has no effect on these inputs." in estimate.assumptions
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"gradient_accumulation_steps": 3, "mixed_precision": "bf16", "gradient_checkpointing": True},
+        {"qlora": True, "fsdp": 2, "num_gpus": 2},
+        {"tp": 2, "pp": 2, "framework": "torch"},
+        {"keep_outputs": True},
+    ],
+    ids=str,
+)
+def test_copying_the_second_step_gives_the_timeline_that_tracing_it_does(saved, monkeypatch, settings):
+    from llmmem import engine, job, timeline
+    from llmmem.trace.recorder import Recorder
+
+    def events():
+        def tracer(*arguments):
+            traced, failure = engine.trace(*arguments)
+            numbers = {event: index for index, event in enumerate(traced) if isinstance(event, timeline.Allocation)}
+            found.extend(numbers[event[0]] if isinstance(event, timeline.Free) else repr(event) for event in traced)
+            return traced, failure
+
+        found = []
+        folder = saved(decoder("llama", "LlamaForCausalLM"))
+        engine.estimate(job.make_job("train", folder, {"sequence_length": 32, **settings}), tracer)
+        return found
+
+    with mock.patch.object(Recorder, "_repeat", autospec=True, side_effect=Recorder._repeat) as repeat:
+        copied = events()
+    assert repeat.called != ("keep_outputs" in settings)
+    monkeypatch.setattr(Recorder, "repeatable", llmmem.Run.repeatable)
+    assert copied == events()

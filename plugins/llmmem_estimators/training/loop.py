@@ -1,6 +1,7 @@
 """The steps of a training run, as transformers' Trainer or the textbook loop takes them."""
 
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -89,21 +90,26 @@ class Loop:
             self.run.step()
             # Every micro-batch after the second allocates as the second does.
             for index in range(min(self.shared.gradient_accumulation_steps, 2)):
-                self._make_gradients() if self.run.states_only else self._micro_batch(is_first=index == 0)
+                self._make_gradients() if self.run.states_only else self._micro_batch(index)
             self._finish_step()
 
     def _begin(self) -> None:
         self.model.begin_training(self.options.keep_outputs)
 
-    def _micro_batch(self, is_first: bool) -> None:
+    def _micro_batch(self, index: int) -> None:
         self.run.phase("forward")
         self.inputs = self._new_inputs()
+        work = partial(self._forward_and_backward, clears=index == 0 and self.options.late_zero_grad)
+        # A script's step may count its calls, and a late clearing frees nothing the first time.
+        work() if self.model.script or self.options.late_zero_grad else self.run.repeatable(index, work)
+
+    def _forward_and_backward(self, clears: bool) -> None:
         with self.run.autocast(self.autocast):
             loss = self._forward()
         if loss is None:
             return
         self.run.phase("backward")
-        if is_first and self.options.late_zero_grad:
+        if clears:
             self._clear_gradients()
         self.run.backward(loss)
 
@@ -143,14 +149,15 @@ class Loop:
                 weight.grad = torch.empty_like(weight)
                 self.run.label([weight.grad], "gradients", name)
 
+    def _clip(self) -> None:
+        torch.nn.utils.clip_grad_norm_(list(self.names), MAX_GRAD_NORM, foreach=False if self.run.is_traced else None)
+
     def _update(self, optimizer: Any) -> None:
         if optimizer is None:
             return
         self.run.phase("optimizer")
         if self.framework == "trainer":
-            torch.nn.utils.clip_grad_norm_(
-                list(self.names), MAX_GRAD_NORM, foreach=None if not self.run.is_traced else False
-            )
+            self.run.repeatable("clip", self._clip)
         optimizer.step()
         for weight, state in optimizer.state.items():
             self.run.label(
