@@ -8,7 +8,7 @@ import pytest
 from torch import nn
 
 from llmmem import EmptyModel, InputError, Settings, limits
-from llmmem.configs.files import read_text
+from llmmem.configs import files
 from samples import LLAMA, MIXTRAL
 
 BILLION = 10**9
@@ -82,7 +82,7 @@ def test_a_count_under_an_unusual_name_is_stopped_while_building(cli, saved, mon
     assert cli("summary", *words[library]).is_refused("over 500 modules")
 
 
-@pytest.mark.parametrize("config", [MIXTRAL, LLAMA | {"text_config": {"num_layers": 501}}])
+@pytest.mark.parametrize("config", [MIXTRAL, LLAMA | {"tower": {"num_layers": 501}}])
 def test_experts_or_many_layers_get_the_higher_limit(cli, saved, monkeypatch, config):
     monkeypatch.setattr(limits, "MAX_DENSE_PARTS", 5)
     assert cli("params", saved(config)).status == 0
@@ -110,7 +110,14 @@ def test_files_that_are_too_large(cli, tmp_path):
 
 def test_aliases_of_a_long_text_count_by_its_length():
     with pytest.raises(InputError, match="counting aliases"):
-        read_text(f"base_model: &a {'x' * 100_000}\nplugins: [{'*a, ' * 100}]")
+        files.read_text(f"base_model: &a {'x' * 100_000}\nplugins: [{'*a, ' * 100}]")
+
+
+def test_a_config_that_leads_to_too_many_files(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_FILES", 1)  # only a plugin's reader can make a chain as long as the real limit
+    (tmp_path / "zero.json").write_text('{"zero_optimization": {}}')
+    (tmp_path / "run.yaml").write_text("base_model: a\ndeepspeed: zero.json")
+    assert cli("train", "--config", tmp_path / "run.yaml").is_refused("more than 1 files")
 
 
 def framed(header):
@@ -139,6 +146,8 @@ HEADERS = {
     "length.safetensors": (struct.pack("<Q", 10**8 + 1) + b"{}", "limit of 100,000,000"),
     "name.safetensors": (framed({"a" * 1025: EMPTY}), "1,024 characters"),
     "levels.safetensors": (framed({"a." * 64 + "a": EMPTY}), "64 levels"),
+    "dimensions.safetensors": (framed({"a": EMPTY | {"shape": [0] * 65}}), "impossible shape"),
+    "nesting.gguf": (gguf(0, string("a") + struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 9), "nested"),
     "length.gguf": (gguf(0, struct.pack("<Q", 10**8)), "over 100,000,000 bytes"),
     "tensors.gguf": (gguf(BILLION), "limit of 262,144"),
     "lists.gguf": (gguf(0, strings("a", 8) + string("") * 8, strings("b", 2**22 - 7)), "limit of 4,194,304"),

@@ -497,7 +497,7 @@ ONE_KEY = gguf_start(keys=1) + struct.pack("<Q", 1) + b"k"
         (gguf_start(), "no tensors"),
         (Padded(gguf_start(tensors=2**40), 2**50), "claims 1,099,511,627,776 tensors"),
         (Padded(gguf_start(keys=1) + struct.pack("<Q", 2**40), 2**50), "header claims over"),
-        (Padded(ONE_KEY + struct.pack("<IIQ", 9, 8, 2**40), 2**50), "list of"),
+        (Padded(ONE_KEY + struct.pack("<IIQ", 9, 8, 2**40), 2**50), "lists claim"),
         (ONE_KEY + struct.pack("<I", 77), "unknown type 77"),
         (ONE_KEY + struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 5000, "nested"),
     ],
