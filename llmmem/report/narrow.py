@@ -10,7 +10,7 @@ from rich.text import Text
 
 BAR = "█"
 _GAP = 2
-_NARROWEST_NAME = 16  # a longer name may be folded
+_NARROWEST_WORDS = 18  # room for a shape such as [1, 2048, 128256]
 
 
 def fitted(item: RenderableType, width: int) -> Iterator[RenderableType]:
@@ -39,12 +39,12 @@ def _full_width(column: Column) -> int:
     return max(map(cell_len, [str(column.header), *_texts(column)]))
 
 
-def _least_width(column: Column) -> int:
-    """Headers and words wrap at their spaces."""
+def _least_width(column: Column, width: int) -> int:
+    """Headers and words wrap at their spaces. A name may be folded once it takes half of the line."""
     cells = max(map(cell_len, _texts(column)), default=0)
     if column.justify != "right":
         longest = max((cell_len(word) for text in _texts(column) for word in text.split()), default=0)
-        cells = min(cells, _NARROWEST_NAME, max(longest, cells // 2))
+        cells = min(cells, max(_NARROWEST_WORDS, min(longest, width // 2)))
     return max(1, cells, *map(cell_len, str(column.header).split()))
 
 
@@ -52,7 +52,8 @@ def _groups(columns: list[Column], width: int) -> list[list[Column]]:
     keys = _keys(columns)
     groups = [list(keys)]
     for column in columns[len(keys) :]:
-        if len(groups[-1]) > len(keys) and _total([*map(_least_width, [*groups[-1], column])]) > width:
+        needed = _total([_least_width(member, width) for member in (*groups[-1], column)])
+        if len(groups[-1]) > len(keys) and needed > width:
             groups.append(list(keys))
         groups[-1].append(column)
     return groups
@@ -70,7 +71,7 @@ def _keys(columns: list[Column]) -> list[Column]:
 
 def _widths(columns: list[Column], width: int) -> list[int]:
     """Room to spare goes to the columns from the left. What is lacking comes from the widest column of words."""
-    widths = [_least_width(column) for column in columns]
+    widths = [_least_width(column, width) for column in columns]
     for at, column in enumerate(columns):
         widths[at] = min(_full_width(column), widths[at] + max(0, width - _total(widths)))
     words = [at for at, column in enumerate(columns) if column.justify != "right"]

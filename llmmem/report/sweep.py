@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import unicodedata
 
 from rich.console import RenderableType
 
@@ -69,4 +70,9 @@ def _record(row: Row) -> dict[str, object]:
 def _cell(value: object) -> str:
     """A spreadsheet would run text that begins like a formula. A negative number stays a number."""
     text = "" if value is None else printable(_text(value))
-    return f"'{text}" if isinstance(value, str) and text.lstrip().startswith(_FORMULA_STARTS) else text
+    return f"'{text}" if isinstance(value, str) and _is_like_formula(text) else text
+
+
+def _is_like_formula(text: str) -> bool:
+    """Spreadsheets in East Asian locales take the full-width signs too."""
+    return unicodedata.normalize("NFKC", text).lstrip().startswith(_FORMULA_STARTS)

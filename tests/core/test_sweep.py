@@ -34,11 +34,11 @@ def test_a_refused_combination_keeps_its_row(infer):
 
 
 def test_csv_keeps_numbers_as_numbers_and_formulas_as_text(infer):
-    out = infer("--sweep", "gpu_memory=2MiB,=1+1,@A1", "--csv").out
+    out = infer("--sweep", "gpu_memory=2MiB,=1+1,@A1,+A1,-A1,\uff1dA1", "--csv").out
     small, *bad = csv.DictReader(out.splitlines())
     assert (small["gpu_memory"], small["verdict"]) == (str(2 * 2**20), "oom")
     assert int(small["headroom_bytes"]) < 0
-    assert [row["gpu_memory"] for row in bad] == ["'=1+1", "'@A1"]
+    assert [row["gpu_memory"] for row in bad] == ["'=1+1", "'@A1", "'+A1", "'-A1", "'\uff1dA1"]
     assert all(row["error"].startswith("'--gpu_memory") for row in bad)
 
 
