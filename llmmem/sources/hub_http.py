@@ -181,7 +181,7 @@ def _send(client: "httpx2.Client", request: "httpx2.Request", seconds: float) ->
 
     threading.Thread(target=send, daemon=True).start()  # a pool's thread would be waited for at exit
     if not wait([answer], seconds).done:
-        answer.add_done_callback(lambda late: late.exception() or late.result().close())
+        answer.add_done_callback(lambda late: None if late.exception() else late.result().close())
         raise HubFailure("stalled", f"{seconds:g}")
     return answer.result()
 
