@@ -1,6 +1,8 @@
 import gc
 import json
 import os
+import pickle
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -57,3 +59,29 @@ def saved(tmp_path):
 def _own_cache(tmp_path_factory, monkeypatch):
     """No test may be answered from another's cache, or from the user's."""
     monkeypatch.setenv("LLMMEM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / f"cache-{os.urandom(8).hex()}"))
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Answers a hook's requests in this process, to save time, and gives the size of each."""
+    from llmmem import gpus
+    from scripts import answer_here
+
+    sizes = []
+
+    def ask(request):
+        sizes.append(len(data := pickle.dumps(request)))
+        return answer_here(data)
+
+    monkeypatch.setattr("llmmem.guard.worker.ask", ask)
+    yield sizes
+    gpus.set_local_gpu(None)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    """accelerate's state is process-wide, and the hooks read it."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()

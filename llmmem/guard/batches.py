@@ -74,10 +74,10 @@ def with_samples(batch: Any, samples: int, wanted: int) -> Any:
     def resize(_: str, tensor: Tensor) -> Tensor:
         if not tensor.dim() or len(tensor) % samples:
             return tensor
-        rows = len(tensor) // samples * wanted
-        return tensor.repeat(-(-wanted // samples), *[1] * (tensor.dim() - 1))[:rows].clone()
+        repeated = tensor.repeat(-(-wanted // samples), *[1] * (tensor.dim() - 1))
+        return repeated[: len(tensor) // samples * wanted].clone()
 
-    if (rows_of(batch) or 1) % samples:
+    if (rows := rows_of(batch)) is None or rows % samples:
         raise InputError(f"The batch does not hold its {samples} samples as rows, so its size cannot be changed.")
     return map_tensors(batch, resize)
 

@@ -66,7 +66,7 @@ class Guard:
 
         device = device_of(script.model)
         _say_what_torch_knows(script, batch)
-        script.others = others_reached(script, loss_fn, device)
+        script.others = others_reached(script, loss_fn)
         plugins().hook.llmmem_script(script=script)
         if describe:
             describe(script)

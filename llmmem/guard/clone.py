@@ -3,7 +3,7 @@
 import logging
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from llmmem.guard.calling import step_of
 from llmmem.guard.stand_ins import OptimizerTwin
 from llmmem.loading import Ready, adopt
 from llmmem.model import EmptyModel
+from llmmem.records import record_weights
 from llmmem.settings import Settings, StepSettings, WorkSettings
 from llmmem.trace.empty import META, empty_tensors
 from llmmem.units import format_bytes
@@ -59,6 +60,10 @@ class Clone:
     def find_step(self, model: EmptyModel) -> None:
         with self.running(lambda loss: None):
             self.step = step_of(self.loss_fn, model, self.batch)
+            if any(map(nn.parameter.is_lazy, self.parameters)):
+                with suppress(Exception), model.probing():  # the trace will meet the same failure, and report it
+                    self.step(self.module, self.new_batch())
+                record_weights(model)
 
     def new_batch(self) -> Any:
         """Allocate the batch. Its floats follow the weights, where a setting has cast those."""

@@ -41,17 +41,27 @@ def pack(script: Script, batch: Any, loss_fn: Any, device: torch.device) -> Parc
         whole = pickler.dumps(Clone(batch, model, loss_fn, script.optimizers, on_host=device.type == "cpu"))
     except Exception as error:
         whole, reason = None, one_line(error)
-    others = _bytes_of_others(pickler.tensors, script, batch, device)
+    others = _bytes_of_others(pickler.tensors, script, batch, device) + _bytes_out_of_reach(script, batch)
     states = Clone(None, Skeleton(reason, dict(_tensors(script, model))), None, script.optimizers)
     return Parcel(type(model).__name__, whole, _Pickler(script, device).dumps(states), others, script.samples)
 
 
-def others_reached(script: Script, loss_fn: Any, device: torch.device) -> list[nn.Module]:
-    finder = _Finder(script, device)
-    with suppress(Exception):  # `pack` will meet the same trouble, and say so
-        finder.dumps(loss_fn)
+def others_reached(script: Script, loss_fn: Any) -> list[nn.Module]:
     own = set(script.model.modules())
-    return [module for module in finder.modules if module not in own]
+    return [item for item in _reached(script, loss_fn) if isinstance(item, nn.Module) and item not in own]
+
+
+def _reached(script: Script, root: object) -> list[nn.Module | Tensor]:
+    finder = _Finder(script, script.device)
+    with suppress(Exception):  # `pack` will meet the same trouble, and say so
+        finder.dumps(root)
+    return finder.found
+
+
+def _bytes_out_of_reach(script: Script, batch: Any) -> int:
+    """Of the batch's tensors in objects that `map_tensors` does not open, such as a graph's."""
+    opened = set(map(id, tensors_of(batch)))
+    return sum(item.nbytes for item in _reached(script, batch) if isinstance(item, Tensor) and id(item) not in opened)
 
 
 def _standing_in(script: Script, thing: Any) -> Any:
@@ -74,7 +84,8 @@ def _bytes_of_others(reached: list[Tensor], script: Script, batch: Any, device: 
         candidates = [*reached, *held_by(None)]
     else:
         candidates = [tensor for tensor in reached if isinstance(tensor, nn.Parameter) and not tensor.is_meta]
-    own = private.storage_sizes([*held_by([script.model, *script.optimizers]), *tensors_of(batch)], device)
+    in_batch = [item for item in _reached(script, batch) if isinstance(item, Tensor)]
+    own = private.storage_sizes([*held_by([script.model, *script.optimizers]), *in_batch], device)
     return sum(size for key, size in private.storage_sizes(candidates, device).items() if key not in own)
 
 
@@ -109,6 +120,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _same, (stand_in,)
         if isinstance(thing, Tensor):
             return self._tensor(thing)
+        if isinstance(thing, torch.jit.ScriptModule):
+            raise TypeError("a TorchScript module keeps its weights where they cannot be left out")
         if isinstance(thing, nn.Module) and _is_pickled_by_attributes(type(thing)):
             return _blank, (private.unsharded_class(thing),), self._state(thing)
         if isinstance(thing, _DATA) or self._is_foreign(type(thing)):
@@ -194,12 +207,13 @@ class _Finder(_Pickler):
 
     def __init__(self, script: Script, device: torch.device) -> None:
         super().__init__(script, device)
-        self.modules: list[nn.Module] = []
+        self.found: list[nn.Module | Tensor] = []
 
     def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, nn.Module):
-            self.modules.append(thing)
-        return (int, ()) if isinstance(thing, nn.Module | Tensor) else super().reducer_override(thing)
+        if not isinstance(thing, nn.Module | Tensor):
+            return super().reducer_override(thing)
+        self.found.append(thing)
+        return int, ()
 
 
 @cache
@@ -208,8 +222,7 @@ def _can_be_imported(package: str) -> bool:
 
 
 def _is_pickled_by_attributes(kind: type) -> bool:
-    is_plain = kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
-    return is_plain and not issubclass(kind, torch.jit.ScriptModule)
+    return kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
 
 
 def _same(thing: object) -> object:

@@ -62,12 +62,13 @@ def with_hooks(state: dict[str, Any], keeps: Callable[[object], bool]) -> dict[s
     """Return a module's attributes with only some of its forward and backward hooks, and none for state dicts."""
     kept = {name: {key: hook for key, hook in state.get(name, {}).items() if keeps(hook)} for name in _HOOK_TABLES}
     kept |= {name: {} for name in state if "state_dict" in name and name.endswith("_hooks")}
-    return state | {name: OrderedDict(table) for name, table in kept.items()}
+    # An untouched table stays the same object, so that its hooks' handles still reach it.
+    return state | {name: OrderedDict(table) for name, table in kept.items() if len(table) < len(state.get(name, ()))}
 
 
 def module_tables(state: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Return the parameters, the buffers and the children among a module's attributes."""
-    return [dict(state[name]) for name in ("_parameters", "_buffers", "_modules")]
+    return [dict(state[name].items()) for name in ("_parameters", "_buffers", "_modules")]
 
 
 def unsharded_class(module: torch.nn.Module) -> type:

@@ -67,6 +67,15 @@ def known_meta(value: Any) -> Any:
     return twin
 
 
+@rule("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
+def _loss_resized_to_a_scalar(call: Call) -> Any:
+    """The result is made with an element for each error and then resized, which keeps all its memory (Loss.cpp)."""
+    result = call.run()
+    if result.dim() or values.is_known(result):
+        return result
+    return result.new_empty(max(item.numel() for item in call.args[:2]) or 1).resize_(())
+
+
 @rule("_local_scalar_dense", "equal", "allclose")
 def _read_as_python(call: Call) -> Any:
     return call.operator.op(

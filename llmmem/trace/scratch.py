@@ -61,6 +61,11 @@ def _efficient_backward(args: Args, result: Any) -> list[int]:
     return _flash_backward(args, result) + ([args[0].nbytes] if args[0].dtype == torch.float32 else [])
 
 
+def _errors(count: int) -> Rule:
+    """A loss works out every element's error before it reduces them (aten/src/ATen/native/Loss.cpp)."""
+    return lambda args, result: [args[0].nbytes] * (count - bool(result.dim()))
+
+
 def _sort(args: Args, result: Any) -> list[int]:
     """A radix sort's second buffers for the keys and their indices."""
     return [item.nbytes for item in result]
@@ -92,6 +97,8 @@ _COMMON: dict[str, Rule] = {
     **dict.fromkeys(["_softmax_backward_data", "_log_softmax_backward_data"], _contiguous(0)),
     "native_layer_norm_backward": _contiguous(0, 1),
     "_safe_softmax": _safe_softmax,
+    **dict.fromkeys(["mse_loss", "smooth_l1_loss", "huber_loss"], _errors(1)),
+    "binary_cross_entropy_with_logits": _errors(2),
 }
 _CUDA: dict[str, Rule] = {
     **_COMMON,

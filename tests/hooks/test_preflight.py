@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 import llmmem
 from llmmem import gpus
 from llmmem.guard import tracking, worker
+from real_runs import peak_of
 from scripts import Run, llama, measured, rows
 
 pytestmark = pytest.mark.filterwarnings("error:llmmem could not")
@@ -189,6 +190,62 @@ def test_a_quantized_model_with_adapters_is_read_as_stored(in_process, tmp_path)
     assert (estimate.verdict, estimate.parameters) == ("fits", packed + plain)
     assert estimate.weights_bytes == pytest.approx(packed / 2 + packed / 64 * 4 + 4 * plain, rel=0.001)
     assert (estimate.settings["optimizer"], estimate.settings["gradient_checkpointing"]) == ("paged_adamw_32bit", True)
+
+
+class Graph:
+    def __init__(self):
+        self.nodes = torch.randn(4096, 512)
+
+
+def reconstruction_error(model, batch):
+    return nn.functional.mse_loss(model(batch.nodes), batch.nodes)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.LazyLinear(1024), nn.LazyLinear(512)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(512, 512)),
+        lambda: torch.fx.symbolic_trace(nn.Sequential(nn.Linear(512, 512))),
+        lambda: torch.compile(nn.Linear(512, 512), backend="eager"),
+        lambda: nn.DataParallel(nn.Linear(512, 512)),
+    ],
+    ids=["lazy", "parametrized", "fx", "compiled", "DataParallel"],
+)
+def test_unusual_modules_on_a_batch_of_the_scripts_own_class(in_process, make):
+    def job():
+        model, batch = make(), Graph()
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(2):
+            reconstruction_error(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    model = make()
+    estimate = llmmem.preflight(model, Graph(), torch.optim.AdamW(model.parameters()), reconstruction_error)
+    assert estimate.peak_allocated_bytes == pytest.approx(peak_of(job), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "loss", [nn.MSELoss, nn.SmoothL1Loss, nn.HuberLoss, nn.L1Loss, nn.BCELoss, nn.BCEWithLogitsLoss]
+)
+def test_losses_over_large_outputs(in_process, loss):
+    def parts():
+        return nn.Sequential(nn.Linear(8, 1024), nn.Sigmoid()), (torch.rand(1024, 8), torch.rand(1024, 1024))
+
+    def job():
+        model, (inputs, targets) = parts()
+        loss()(model(inputs), targets).backward()
+
+    estimate = llmmem.preflight(*parts(), loss_fn=loss(), optimizer="none")
+    assert estimate.peak_allocated_bytes == pytest.approx(peak_of(job), rel=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")
+def test_torchscript_falls_back_to_its_states(in_process):
+    with pytest.warns(RuntimeWarning, match="a TorchScript module"):
+        estimate = llmmem.preflight(torch.jit.script(network()), samples(), optimizer_impl="fused")
+    assert estimate.peak_requested_bytes == pytest.approx(STATES, rel=0.01)
 
 
 def test_a_wasteful_loop_is_warned_of(in_process, capsys):

@@ -74,8 +74,6 @@ class Denoiser(EmptyModel):
         self.assume("The loss is the mean squared error against noise, in fp32, with no moving average of the weights.")
         noise = torch.randn_like(outputs)
         self.held = [outputs, noise]
-        if outputs.is_meta:  # the real kernel's scalar lies in a buffer that held every element's error
-            self.held.append(torch.empty_like(outputs, dtype=torch.float32))
         return torch.nn.functional.mse_loss(outputs.float(), noise.float())
 
     def enable_checkpointing(self) -> None:
