@@ -1,0 +1,130 @@
+"""Whole commands against their rivals and their imports, side by side. Run it on an idle machine.
+
+python3 dev python benchmarks/speed.py --data ../shared [--rounds 3] [imports repeats headers first accelerate]
+"""
+
+import argparse
+import compileall
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from timing import PROGRAMS, side_by_side
+
+ROOT = Path(__file__).resolve().parents[1]
+LLMMEM = PROGRAMS / "llmmem"
+LLAMA = "transformers.models.llama.modeling_llama"
+HUB_MODEL = "openai-community/gpt2"
+SUMMARIZED = [
+    "meta-llama/Llama-3.1-8B",
+    "meta-llama/Llama-3.1-405B",
+    "Qwen/Qwen3-Next-80B-A3B-Instruct",
+    "Qwen/Qwen3.5-27B",
+    "state-spaces/mamba-2.8b-hf",
+    "openai/whisper-large-v3",
+]
+# accelerate asks the Hub whether a name exists, even a local folder's. That question is all that is skipped.
+ACCELERATE = """
+import sys, types
+from accelerate.commands import accelerate_cli, estimate
+estimate.verify_on_hub = lambda *_, **__: types.SimpleNamespace(config={})
+sys.argv[:1] = ["accelerate", "estimate-memory"]
+accelerate_cli.main()
+"""
+
+
+class Benchmark:
+    def __init__(self, data: Path, rounds: int) -> None:
+        self.data, self.rounds = data, rounds
+
+    def folder(self, name: str) -> Path:
+        return self.data / "configs" / "models" / name.replace("/", "--")
+
+    def accelerate(self, name: str) -> list:
+        return [sys.executable, "-c", ACCELERATE, self.folder(name), "--library_name", "transformers"]
+
+    def rows(self, ours: dict[str, list], against: str, rival: list, goal: float, memory: bool = False) -> Iterator:
+        *costs, theirs = side_by_side([*([LLMMEM, *words] for words in ours.values()), rival], self.rounds)
+        for name, cost in zip(ours, costs, strict=True):
+            if cost is None or theirs is None:
+                yield name, against, "failed", goal, ""
+                continue
+            extra = f", {(cost.peak_bytes - theirs.peak_bytes) / 2**20:.0f} MiB more" if memory else ""
+            times = f"{cost.seconds:.2f} s against {theirs.seconds:.2f}{extra}"
+            yield name, against, f"{cost.seconds / theirs.seconds:.2f}", goal, times
+
+    def imports(self) -> Iterator:
+        for words in (["--help"], ["train", "--help"], ["gpus"], ["train", "--no_such_flag"]):
+            yield f"`{' '.join(words)}`", "", "", "no torch", torch_use(words)
+
+    def repeats(self) -> Iterator:
+        llama = self.folder(SUMMARIZED[0])
+        local = {
+            "Repeated `summary`, Llama-3.1-8B": ["summary", llama],
+            "Repeated `train`, Llama-3.1-8B": ["train", llama, "--gpu", "a100-80gb"],
+            "Repeated `plan train`, Llama-3.1-8B": ["plan", "train", llama, "--gpu", "a100-80gb", "--batch_size", "4"],
+            "Repeated `summary`, resnet50": ["summary", "resnet50"],
+        }
+        on_hub = {"Repeated `summary`, GPT-2 on the Hub": ["summary", HUB_MODEL]}
+        asks_hub = [PROGRAMS / "accelerate", "estimate-memory", HUB_MODEL, "--library_name", "transformers"]
+        for ours, rival in ((local, self.accelerate(SUMMARIZED[0])), (on_hub, asks_hub)):
+            for words in ours.values():
+                torch_use(words)  # fills the cache
+            rows = self.rows(ours, "`accelerate estimate-memory`", rival, 0.1)
+            yield from ((*row[:-1], f"{row[-1]}, {torch_use(ours[row[0]])}") for row in rows)
+
+    def headers(self) -> Iterator:
+        ours = {"`summary` of GPT-2's headers on the Hub": ["summary", HUB_MODEL, "--library_name", "checkpoint"]}
+        yield from self.rows(ours, "`hf-mem`", [PROGRAMS / "hf-mem", "--model-id", HUB_MODEL], 1)
+
+    def first(self) -> Iterator:
+        torch_use(["summary", "resnet18"])  # the loaders' names are listed once for each installation
+        small, large = map(self.folder, SUMMARIZED[:2])
+        # Its published config is fp8, which cannot be trained.
+        mixture = [self.folder("deepseek-ai/DeepSeek-V3"), "--set", "quantization_config=null"]
+        for library, goal, ours in (
+            ("torchvision", 1.2, {"`summary`, resnet50": ["summary", "resnet50"]}),
+            ("timm", 1.2, {"`summary`, convnextv2_tiny": ["summary", "convnextv2_tiny"]}),
+            (LLAMA, 1.2, {"`summary`, Llama-3.1-8B": ["summary", small]}),
+            (LLAMA, 1.35, {"`train`, Llama-3.1-8B": ["train", small]}),
+            (LLAMA, 1.8, {"`train`, Llama-3.1-405B": ["train", large], "`train`, DeepSeek-V3": ["train", *mixture]}),
+        ):
+            fresh = {f"First {name}": [*words, "--no_cache"] for name, words in ours.items()}
+            against = "Importing transformers' Llama" if library == LLAMA else f"Importing {library}"
+            yield from self.rows(fresh, against, [sys.executable, "-c", f"import {library}"], goal, memory=True)
+
+    def accelerate_first(self) -> Iterator:
+        for name in SUMMARIZED:
+            ours = {f"First `summary`, {name.partition('/')[2]}": ["summary", self.folder(name), "--no_cache"]}
+            yield from self.rows(ours, "`accelerate estimate-memory`", self.accelerate(name), 1)
+
+
+def torch_use(words: list) -> str:
+    command = [sys.executable, "-X", "importtime", "-m", "llmmem", *words]
+    log = subprocess.run(command, capture_output=True, text=True).stderr
+    return "imports torch" if any(line.endswith(" torch") for line in log.splitlines()) else "no torch"
+
+
+def main() -> None:
+    parts = {"imports": "imports", "repeats": "repeats", "headers": "headers", "first": "first"}
+    parts["accelerate"] = "accelerate_first"
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="the folder that holds configs/")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    arguments = parser.parse_args()
+    for folder in ("llmmem", "plugins"):  # as pip does for what it installs
+        compileall.compile_dir(ROOT / folder, quiet=1)
+    benchmark = Benchmark(arguments.data, arguments.rounds)
+    print("| Work | Against | Ratio | Goal | Measured |\n|---|---|--:|--:|---|")
+    with tempfile.TemporaryDirectory() as os.environ["LLMMEM_CACHE_DIR"]:
+        for part in arguments.parts:
+            for row in getattr(benchmark, parts[part])():
+                print("|", " | ".join(map(str, row)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
