@@ -16,6 +16,9 @@ USUAL = {
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
     "attn_layer_indices": [1],
+    "pad_token_id": 1,
+    "mask_token_id": 3,
+    "image_token_id": 4,
     "image_token_index": 4,
     "video_token_index": 4,
 }

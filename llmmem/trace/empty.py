@@ -24,6 +24,7 @@ Observer = Callable[[Operator, Args, Kwargs, Any], None]
 META = torch.device("meta")
 _LARGE_HOST_TENSOR = 2**20  # elements
 _LITERALS = (torch.tensor, torch.as_tensor, torch.asarray)
+_INDEXERS = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _READERS = (torch.Tensor.numpy, torch.Tensor.__format__)
 _ONE_AT_A_TIME = threading.RLock()  # the random state, the default dtype and torch's kernel tables are process-wide
 
@@ -96,9 +97,19 @@ class _Literals(TorchFunctionMode):
             func, args, kwargs = torch.tensor, args[1:], {"dtype": args[0].dtype, "device": args[0].device} | kwargs
         if func in _LITERALS and args and not isinstance(args[0], torch.Tensor):
             return _literal(func, args, kwargs)
+        if func in _INDEXERS and args[0].is_meta:
+            args = (args[0], _known_index(args[1]), *args[2:])
         if func in _READERS and args[0].is_meta and (func is torch.Tensor.numpy or not args[0].dim()):
             args = (args[0].cpu(), *args[1:])
         return func(*args, **kwargs)
+
+
+def _known_index(index: Any) -> Any:
+    """torch would turn a list of positions into a meta tensor, and lose them."""
+    if type(index) is tuple:
+        return tuple(map(_known_index, index))
+    is_positions = type(index) is list and index and all(isinstance(item, int) for item in index)
+    return torch.tensor(index, device="cpu").to(META) if is_positions else index
 
 
 def _is_gpu(device: object) -> bool:

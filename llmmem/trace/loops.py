@@ -143,7 +143,7 @@ def _holds_loop(file: dict[str, Any]) -> bool:
 
 def _files(module: nn.Module) -> Iterator[dict[str, Any]]:
     """The globals of each layer's class, and of any decorator on its `forward`."""
-    for kind in set(map(type, module.modules())):
+    for kind in {type(layer) for layer in module.modules()}:
         if not kind.__module__.startswith("torch."):
             yield getattr(sys.modules.get(kind.__module__), "__dict__", {})
             yield getattr(kind.forward, "__globals__", {})

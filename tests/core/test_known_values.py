@@ -28,6 +28,21 @@ def inverse_permutation(device):
     return inverse.tolist()
 
 
+def indexed_by_lists(device):
+    grid = torch.arange(6, device=device).view(2, 3)
+    grid[[1], 0] = 9
+    return grid[:, [0, 2, 1]].tolist(), grid[[True, False]].tolist()
+
+
+def formatted(device):
+    return f"expert_{torch.arange(4, device=device)[2]}"
+
+
+def filled_from_the_host(device):
+    steps = torch.arange(4.0, device=device)
+    return steps.masked_fill(steps > 1, torch.tensor(-1.0)).tolist()
+
+
 @torch.inference_mode()
 def in_inference_mode(device):
     return torch.arange(6, device=device).reshape(2, 3).t().reshape(-1).repeat_interleave(2).tolist()
@@ -36,6 +51,9 @@ def in_inference_mode(device):
 PROGRAMS = [
     written_through_a_view,
     long_chain,
+    indexed_by_lists,
+    formatted,
+    filled_from_the_host,
     inverse_permutation,
     in_inference_mode,
     lambda device: torch.tensor([0, 3, 0, 5], device=device).nonzero().tolist(),

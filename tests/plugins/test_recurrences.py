@@ -209,3 +209,23 @@ def test_an_rnn_gives_the_shapes_that_torchs_does():
     with kernels_of(Hardware.from_settings(CardSettings()), with_autocast=False):
         traced, traced_states = model.to("meta")(torch.ones(3, 7, 4, device="meta"))
     assert [item.shape for item in (traced, *traced_states)] == [item.shape for item in (output, *states)]
+
+
+@pytest.mark.parametrize("name", ["mamba", "mamba2", "delta"])
+def test_fused_kernels_work_with_the_other_settings(saved, name):
+    def kept(**flags):
+        estimate = llmmem.estimate_training(saved(MODELS[name]), sequence_length=1024, batch_size=8, **flags)
+        assert estimate.failure is None
+        return sum(estimate.layers.values())
+
+    plain = kept()
+    assert kept(mixed_precision="bf16") < plain
+    assert kept(gradient_checkpointing=True) < plain / 2
+    assert kept(lora_rank=4, lora_targets=["in_proj_qkv" if name == "delta" else "in_proj"]) < 1.1 * plain
+
+
+def test_generation_keeps_one_state_for_each_sequence(saved):
+    estimate = llmmem.estimate_inference(saved(MODELS["mamba2"]), sequence_length=4096, new_tokens=50, batch_size=3)
+    # Two layers: the convolution's last four inputs, and each head's state.
+    state = 3 * 2 * 4 * ((128 + 2 * 2 * 32) * 4 + 8 * 16 * 32)
+    assert (estimate.failure, estimate.kv_cache_bytes) == (None, state)

@@ -1,6 +1,7 @@
 """Valid inputs for a transformers model, worked out from its forward's signature and its config."""
 
 import inspect
+import math
 import re
 from contextlib import suppress
 from typing import Any
@@ -85,6 +86,8 @@ class InputMaker:
         if length is None:
             room = (limit or DEFAULT_TOKENS) - (0 if self.is_encoder_decoder or not limit else infer.new_tokens or 0)
             length = max(1, min(DEFAULT_TOKENS, room))
+            if self.model.settings.job == "train" and getattr(self.text_config, "axial_pos_embds", False):
+                length = math.prod(self.text_config.axial_pos_shape)  # a grid of positions, which training must fill
             self.model.assume(f"Sequences are {length:,} tokens long; --sequence_length changes that.")
         self._check_positions(f"--sequence_length {length}", length)
         self.model.resolved["sequence_length"] = length
@@ -145,6 +148,8 @@ class InputMaker:
         end = getattr(self.text_config, "eos_token_id", None)
         if isinstance(end, int) and getattr(self.config, "is_encoder_decoder", False):
             tokens[:, -1] = end  # classifiers read the last end-of-sequence token
+        if "lang_ids" in self.accepts:
+            inputs["lang_ids"] = tokens.new_zeros(len(tokens))
         if "qformer_input_ids" in self.accepts:
             self.model.assume(f"The instruction that the Q-Former reads is {INSTRUCTION_TOKENS} tokens long.")
             inputs["qformer_input_ids"] = self.tokens(device, INSTRUCTION_TOKENS)

@@ -33,7 +33,7 @@ class _DeltaRule(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, normalizes: bool, wants_state: bool, *inputs: Any) -> tuple[Tensor, Tensor | None]:
-        contiguous = [item if item is None else item.contiguous() for item in inputs]
+        contiguous: list[Any] = [item if item is None else item.contiguous() for item in inputs]
         query, key, value, decay, beta, initial = contiguous
         per_channel = decay.dim() == 4
         kept = [floats(key, 2, *key.shape[:3])] if normalizes else []

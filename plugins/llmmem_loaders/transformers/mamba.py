@@ -26,8 +26,8 @@ def autocast(weight: Tensor) -> Tensor:
     return weight.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else weight
 
 
-def _tokens_last(item: Tensor) -> Tensor:
-    return item if item.stride(-1) == 1 else item.contiguous()
+def _tokens_last(item: Any) -> Any:
+    return item if item is None or item.stride(-1) == 1 else item.contiguous()
 
 
 class _Convolution(torch.autograd.Function):
@@ -70,7 +70,7 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        source, dt, A, B, C, D, z, bias = (item if item is None else _tokens_last(item) for item in inputs)
+        source, dt, A, B, C, D, z, bias = map(_tokens_last, inputs)
         gated = None if z is None else torch.empty_like(z)
         output, states = torch.empty_like(dt), _chunk_states(source, A)
         context.save_for_backward(source, dt, A, B, C, D, z, bias, states, None if z is None else output)

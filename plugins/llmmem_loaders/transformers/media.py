@@ -16,6 +16,7 @@ FRAMES_PER_SECOND = 100  # spectrograms hop by 10 ms
 VIDEO_FRAMES = 4  # where the config names no number
 DEFAULT_SIDE = 224
 PATCHED_SIDE = 448  # for models that take any size
+_STRIP_MULTIPLE = 4  # such models merge 2 by 2 patches twice
 _TRIAL_LAYERS = 2
 _PRODUCTS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
@@ -33,7 +34,7 @@ class _Started(Exception):
 
 def starts(module: Any, inputs: dict[str, Any]) -> bool:
     """Whether the first few layers accept these inputs, which is far quicker to learn than whether all do."""
-    finished = []
+    finished: list[None] = []
 
     def count(*_: object) -> None:
         finished.append(None)
@@ -91,6 +92,7 @@ class MediaMaker:
             MediaMaker._patch_grid: "image_grid_thw" in self.accepts,
             MediaMaker._placed_patches: "image_position_ids" in self.accepts,
             MediaMaker._flat_patches: "spatial_shapes" in self.accepts,
+            MediaMaker._strip: "target_sizes" in self.accepts and hasattr(self.vision, "patch_size"),
             MediaMaker._tiles: getattr(self.config, "image_grid_pinpoints", None),
             MediaMaker._video: _first(self.vision, "num_frames", "frames_per_clip") or self._takes_only_video(),
             MediaMaker._whole: True,
@@ -166,9 +168,17 @@ class MediaMaker:
         patches = self._random(rows * columns, self.channels * side**2)
         return size, {"pixel_values": patches, "image_position_ids": places}
 
+    def _strip(self) -> tuple[Size, dict[str, Any]]:
+        """The patches of the whole batch, side by side in one row."""
+        rows, columns, size = self._grid(_STRIP_MULTIPLE)
+        patch = self.vision.patch_size
+        strip = self._random(self.channels, patch, rows * columns * patch).view(1, self.channels, patch, -1)
+        return size, {"pixel_values": strip, "target_sizes": self._each([rows, columns])}
+
     def _bare_patches(self) -> tuple[Size, dict[str, Any]]:
         rows, columns, size = self._grid(1, self._size()[0])
-        return size, {"pixel_values": self._random(rows * columns, self.channels * self.vision.patch_size**2)}
+        patches = self._random(rows * columns, self.channels * self.vision.patch_size**2)
+        return size, {"pixel_values": patches.flatten(0, 1)}
 
     def _flat_patches(self) -> tuple[Size, dict[str, Any]]:
         side = int(_first(self.vision, "num_patches", default=256) ** 0.5) * self.vision.patch_size
