@@ -23,7 +23,7 @@ def is_ordinary() -> bool:
 
 def fingerprint() -> object:
     """The interpreter, each installed distribution with its version and its time of installing, and the plugins."""
-    records = {}
+    records: dict[str, int] = {}
     for folder in sys.path:
         with suppress(OSError), os.scandir(folder or ".") as entries:
             records |= {entry.path: entry.stat().st_mtime_ns for entry in entries if entry.name.endswith(_RECORDS)}

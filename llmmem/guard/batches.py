@@ -38,10 +38,10 @@ def _with_items(holder: Any, visit: Callable[[object, Any], Any]) -> Any:
             twin[key] = visit(key, item)
         return twin
     if dataclasses.is_dataclass(holder) and not isinstance(holder, type):
-        twin = copy.copy(holder)  # type: ignore[assignment]
+        record = copy.copy(holder)
         for field in dataclasses.fields(holder):
-            object.__setattr__(twin, field.name, visit(field.name, getattr(holder, field.name)))
-        return twin
+            object.__setattr__(record, field.name, visit(field.name, getattr(holder, field.name)))
+        return record
     return holder
 
 

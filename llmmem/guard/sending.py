@@ -192,7 +192,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _state(self, layer: nn.Module) -> dict[str, Any]:
         try:
-            state = dict(layer.__getstate__())  # type: ignore[no-untyped-call]
+            state = dict(layer.__getstate__())
         except (RuntimeError, TypeError):  # a parametrized module refuses
             state = dict(vars(layer))
         return private.with_hooks(state, self._keeps_hook) | self._script.attributes.get(id(layer), {})
@@ -221,7 +221,7 @@ def _can_be_imported(package: str) -> bool:
     return package == "__main__" or any(finder.find_spec(package, None) for finder in sys.meta_path)
 
 
-def _is_pickled_by_attributes(kind: type) -> bool:
+def _is_pickled_by_attributes(kind: Any) -> bool:
     return kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__
 
 

@@ -79,13 +79,13 @@ class Tracker:
         from llmmem.trace import private
 
         known = self._prediction
-        device = known.device if known else torch.device("cuda" if torch.cuda.is_initialized() else "cpu")  # type: ignore[no-untyped-call]
+        device = known.device if known else torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
             self._stack.callback(lambda: self._record(torch.cuda.max_memory_allocated(device)))
         elif device.type == "cpu" and not private.is_profiling():  # torch runs one profiler at a time
             owners = [owner() for owner in known.owners] if known else None
-            held = sum(private.storage_sizes(held_by(owners), device).values())
+            held = sum(private.storage_sizes(held_by(owners), torch.device("cpu")).values())
             held += known.other_bytes if known else 0
             self._stack.enter_context(
                 private.cpu_growth(lambda growth: self._record(held + growth + self._reused_batch()))

@@ -119,7 +119,7 @@ def llmmem_prepare(model: EmptyModel, stage: str) -> None:
         _add_adapters(model, options, rank)
     elif options.model_fields_set:
         raise InputError(f"--{min(options.model_fields_set)} needs --lora_rank, such as --lora_rank 16.")
-    elif formats and not _has_adapters(model):
+    elif formats and not _has_adapters(model) and not model.script:  # a script knows what it trains
         raise InputError(
             f"{' and '.join(sorted(formats))} weights cannot be trained. Train adapters with --qlora (nf4) or "
             "--lora_rank, or train the model unquantized: no --quantization, or --set quantization_config=null."

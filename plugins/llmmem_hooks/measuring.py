@@ -22,7 +22,7 @@ class FirstSteps:
             self.end()
 
     def end(self, failure: BaseException | None = None) -> None:
-        self._stack.__exit__(failure and type(failure), failure, None)
+        self._stack.__exit__(type(failure) if failure else None, failure, None)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return FirstSteps, ()  # callbacks are copied to spawned ranks, and a profiler cannot be

@@ -192,6 +192,26 @@ def test_a_quantized_model_with_adapters_is_read_as_stored(in_process, tmp_path)
     assert (estimate.settings["optimizer"], estimate.settings["gradient_checkpointing"]) == ("paged_adamw_32bit", True)
 
 
+class Packed(nn.Module):
+    """The tensors of a 4-bit layer in groups of 128, as gptqmodel holds them. Its kernel would need a GPU."""
+
+    def __init__(self, is_awq):
+        super().__init__()
+        self.in_features, self.out_features, self.bias = 512, 256, None
+        self.register_buffer("qweight", torch.zeros((512, 32) if is_awq else (64, 256), dtype=torch.int32))
+        self.register_buffer("qzeros", torch.zeros(4, 32, dtype=torch.int32))
+        self.register_buffer("scales", torch.zeros(4, 256, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq"])
+def test_gptq_and_awq_layers_are_read_as_stored(in_process, name):
+    model = nn.Sequential(nn.Linear(512, 512, bias=False), Packed(name == "awq"))
+    estimate = llmmem.preflight(model, samples(), gpu="l4")
+    assert (estimate.verdict, estimate.parameters) == ("fits", 512 * 512 + 512 * 256)
+    assert estimate.weights_bytes == 4 * 512 * 512 + 512 * 256 // 2 + 4 * 256 // 2 + 2 * 4 * 256
+    assert name in llmmem.summary(model, torch.zeros(1, 512)).bytes_by_dtype
+
+
 class Graph:
     def __init__(self):
         self.nodes = torch.randn(4096, 512)

@@ -1,4 +1,4 @@
-"""Reading the bitsandbytes layers of a live model."""
+"""Reading the bitsandbytes, GPTQ and AWQ layers of a live model."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,21 +13,38 @@ if TYPE_CHECKING:
 def read_packed_layer(layer: "nn.Module") -> "tuple[nn.Module, Weight] | None":
     import torch
 
-    if not isinstance(layer, torch.nn.Linear) or type(layer.weight).__name__ not in ("Params4bit", "Int8Params"):
+    tensors = dict(layer.named_buffers(recurse=False)) | dict(layer.named_parameters(recurse=False))
+    if {"qweight", "scales"} <= tensors.keys() and hasattr(layer, "in_features"):
+        twin, dense = _dense_twin(layer, tensors["scales"].dtype)
+        parts = [tensor.nbytes for name, tensor in tensors.items() if name != "bias"]
+        # AWQ packs each row's outputs together, and GPTQ the inputs.
+        return twin, dense.quantized("awq" if len(tensors["qweight"]) == layer.in_features else "gptq", parts)
+    if not isinstance(layer, torch.nn.Linear) or type(tensors.get("weight")).__name__ not in (
+        "Params4bit",
+        "Int8Params",
+    ):
         return None
     packed: Any = layer.weight
-    dtype = getattr(getattr(packed, "quant_state", None), "dtype", torch.float16)
-    twin = torch.nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, "meta", dtype)
-    twin.weight.requires_grad_(False)
-    if layer.bias is not None:
-        twin.bias = torch.nn.Parameter(torch.empty_like(layer.bias, device="meta"), layer.bias.requires_grad)
-    twin.forward = partial(_unpacked_forward, twin)  # type: ignore[method-assign]
-    dense = Weight(name="weight", shape=tuple(twin.weight.shape), dtype=str(dtype).removeprefix("torch."), parts=())
+    twin, dense = _dense_twin(layer, getattr(getattr(packed, "quant_state", None), "dtype", torch.float16))
     if type(packed).__name__ == "Int8Params":
         return twin, dense.quantized("int8", int8_parts(dense))
     # Packing happens on the move to a device, so a layer that has not moved yet is sized as it will be.
     parts = four_bit_parts(dense, packed.compress_statistics, packed.blocksize)
     return twin, dense.quantized(packed.quant_type, parts)
+
+
+def _dense_twin(layer: Any, dtype: Any) -> "tuple[nn.Module, Weight]":
+    import torch
+
+    bias = getattr(layer, "bias", None)
+    twin = torch.nn.Linear(layer.in_features, layer.out_features, bias is not None, "meta", dtype)
+    twin.weight.requires_grad_(False)
+    if bias is not None:
+        twin.bias = torch.nn.Parameter(torch.empty_like(bias, device="meta"), bias.requires_grad)
+    twin.forward = partial(_unpacked_forward, twin)  # type: ignore[method-assign]
+    return twin, Weight(
+        name="weight", shape=tuple(twin.weight.shape), dtype=str(dtype).removeprefix("torch."), parts=()
+    )
 
 
 def _unpacked_forward(layer: "nn.Linear", source: Any) -> Any:

@@ -64,7 +64,7 @@ class _OneProcess:
         self.mixed_precision = mixed_precision
 
     def backward(self, loss: torch.Tensor, **_: object) -> None:
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
 
     def _same(self, value: Any, *_: object, **__: object) -> Any:
         return value
