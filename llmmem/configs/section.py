@@ -142,7 +142,8 @@ class Section:
 
     def refuse(self, key: str, expected: str) -> NoReturn:
         value = self._values.get(key)
-        found = {dict: "a section", list: "a list"}.get(type(value)) or without_secrets(repr(value))[:60]
+        typed = without_secrets(repr(value))[:60]
+        found = "a section" if isinstance(value, dict) else "a list" if isinstance(value, list) else typed
         raise InputError(f"{self._file}: {self._path}{key} is {found}, but must be {expected}. Correct it.")
 
     def unread(self) -> Iterator[str]:
