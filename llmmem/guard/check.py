@@ -3,7 +3,7 @@
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -110,7 +110,7 @@ class Guard:
         message = f"llmmem: {verdict_and_remedies(estimate, answer.plan)}"
         if estimate.verdict == "oom" and self.on_oom == "raise":
             raise DoesNotFit(message, estimate, answer.plan)
-        if is_first and (estimate.verdict == "oom" or estimate.failure):
+        if is_first and estimate.verdict in ("oom", "unknown"):
             warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
@@ -131,7 +131,7 @@ def _script_of(model: "nn.Module", optimizer: Any) -> Script:
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     script = Script(model, [], likely_device(model))
-    for item in optimizer if isinstance(optimizer, Sequence) else [] if optimizer is None else [optimizer]:
+    for item in optimizer if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]:
         wrappers = []
         while (inner := getattr(item, "optimizer", item)) is not item and inner is not None:
             wrappers.append(item)
@@ -172,4 +172,6 @@ def preflight(
     With `on_oom="raise"`, a job that would run out of memory raises `DoesNotFit`. Returns None if llmmem fails, which
     is one warning, and on the ranks that have nothing to do.
     """
+    if isinstance(optimizer, str):  # the setting, such as adamw_8bit
+        settings, optimizer = settings | {"optimizer": optimizer}, None
     return Guard(on_oom, **settings).check(model, batch, optimizer, loss_fn)

@@ -100,7 +100,13 @@ def main() -> None:
 def _answers(request: Request) -> Iterator[Answer]:
     gpus.set_local_gpu(request.local_gpu)
     trials = Trials("train", request.parcel, request.values)
-    answer = Answer(trials.estimate({}))
+    try:
+        answer = Answer(trials.estimate({}))
+    except InputError:
+        raise
+    except Exception as error:  # a failure of the model itself is in the estimate, so this is the optimizer's
+        yield Answer(_with_usual_optimizer(trials, error))
+        return
     yield answer
     estimate = answer.estimate
     if estimate.failure:
@@ -114,6 +120,13 @@ def _answers(request: Request) -> Iterator[Answer]:
     else:
         _warn_of_wasteful_loop(trials, estimate)
     yield answer
+
+
+def _with_usual_optimizer(trials: Trials, error: Exception) -> Estimate:
+    estimate = trials.estimate({"optimizer": "adamw"})
+    estimate.verdict = "unknown"
+    estimate.findings.append(f"The optimizer could not be traced ({one_line(error)}), so these figures are for AdamW.")
+    return estimate
 
 
 def _warn_of_wasteful_loop(trials: Trials, estimate: Estimate) -> None:

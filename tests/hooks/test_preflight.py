@@ -268,6 +268,17 @@ def test_torchscript_falls_back_to_its_states(in_process):
     assert estimate.peak_requested_bytes == pytest.approx(STATES, rel=0.01)
 
 
+def test_an_optimizer_that_cannot_be_traced_leaves_the_verdict_unknown(in_process):
+    net = network()
+    with pytest.warns(RuntimeWarning, match="figures are for AdamW"):
+        estimate = llmmem.preflight(net, samples(), torch.optim.LBFGS(net.parameters()), gpu="t4", on_oom="raise")
+    assert estimate.verdict == "unknown"
+
+
+def test_an_optimizer_may_be_named(in_process):
+    assert llmmem.preflight(network(), samples(2), "sgd").peak_allocated_bytes == pytest.approx(STATES / 2, rel=0.02)
+
+
 def test_a_wasteful_loop_is_warned_of(in_process, capsys):
     llmmem.preflight(llama(), transformers.default_data_collator(rows([128] * 4)))
     assert "A loop that holds the outputs in a variable" in capsys.readouterr().out

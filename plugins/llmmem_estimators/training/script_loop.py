@@ -40,13 +40,19 @@ class ScriptLoop(Loop):
     def _rebuilt(self, twin: Any) -> Any:
         """A real optimizer of the script's class. The meta device takes no default from the card, and cannot fuse."""
         groups = self._groups_of(twin)
-        first, default = groups[0], "loop" if self.run.hardware.is_cpu or "foreach" not in groups[0] else "foreach"
-        own = "fused" if first.get("fused") else {True: "foreach", False: "loop"}.get(first.get("foreach"), default)  # type: ignore[arg-type]
-        chosen = self.options.optimizer_impl or own
+        chosen = self.options.optimizer_impl or self._implementation_of(groups[0])
         self.model.resolved |= {"optimizer": twin.name.lower(), "optimizer_impl": chosen}
         switches = {"foreach": chosen != "loop", "fused": False, "capturable": False}
         optimizer = twin.rebuilt([group | {key: switches[key] for key in switches.keys() & group} for group in groups])
+        if hasattr(optimizer, "train"):  # a schedule-free optimizer refuses to step until then
+            optimizer.train()
         return Fused(optimizer, self.run) if chosen == "fused" else optimizer
+
+    def _implementation_of(self, group: dict[str, Any]) -> str:
+        if group.get("fused"):
+            return "fused"
+        is_left_to_torch = group.get("foreach", False) is None
+        return "foreach" if group.get("foreach") or (is_left_to_torch and not self.run.hardware.is_cpu) else "loop"
 
     def _groups(self) -> list[dict[str, Any]]:
         groups = [group for twin in self.script.optimizers for group in self._groups_of(twin)]

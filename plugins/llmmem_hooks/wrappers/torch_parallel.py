@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from llmmem import Script
+from llmmem import InputError, Script
 
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _STRATEGIES = {"FULL_SHARD": "full", "SHARD_GRAD_OP": "grad_op", "HYBRID_SHARD": "hybrid"}
@@ -44,8 +44,9 @@ def _take_off_wrapper(script: Script, layer: Any) -> None:
         script.unwrap(layer, layer.module)
         script.say("DDP", gradient_as_bucket_view=layer.gradient_as_bucket_view or None)
     elif isinstance(layer, nn.DataParallel):
+        if len(layer.device_ids) > 1:
+            raise InputError("DataParallel over several GPUs is not modelled. Launch a process a GPU, with torchrun")
         script.unwrap(layer, layer.module)
-        script.say("DataParallel", "Not modelled: the whole batch is taken to run on one GPU, which errs high.")
     elif "_orig_mod" in layer._modules or vars(layer).get("_compiled_call_impl"):
         if "_orig_mod" in layer._modules:
             script.unwrap(layer, layer._orig_mod)
