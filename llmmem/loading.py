@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from llmmem.errors import InputError, NotFoundError, UntrustedCodeError, one_line, suggest
+from llmmem.limits import bounded_build, check_counts
 from llmmem.model import EmptyModel, Loader
 from llmmem.plugins import plugins
 from llmmem.registry import look_up
@@ -35,6 +36,7 @@ def load(
     if visitor():
         screen_settings(settings.to_dict())
     if model is None:
+        check_counts(settings[ModelSettings].set, "--set")
         empty = _from_settings(settings)
         build(empty, device)
     elif isinstance(model, str | os.PathLike):
@@ -147,7 +149,6 @@ def _unclaimed(source: Source, loaders: list[Loader]) -> InputError:
 
 def build(model: EmptyModel, device: str = "meta") -> None:
     """Construct the model's module, and record its weights. On a real device they have their initial values."""
-    from llmmem.limits import bounded_build
     from llmmem.records import record_weights
     from llmmem.trace.empty import building
 

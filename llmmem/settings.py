@@ -34,11 +34,21 @@ def _parse_overrides(value: object) -> object:
         key, equals, text = str(item).partition("=")
         if not key or not equals:
             raise ValueError("expected KEY=VALUE, such as num_hidden_layers=4")
-        try:
-            overrides[key] = json.loads(text.lower() if text in ("True", "False") else text.replace("None", "null"))
-        except ValueError:
-            overrides[key] = text
+        overrides[key] = _parse_value(text)
     return overrides
+
+
+def _parse_value(text: str) -> object:
+    """JSON, in which Python's three constants may stand, or else the text itself."""
+    spelled = {"True": "true", "False": "false", "None": "null"}
+    try:
+        return json.loads(
+            re.sub(r'"(?:[^"\\]|\\.)*"|True|False|None', lambda word: spelled.get(word[0], word[0]), text)
+        )
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except ValueError:
+        return text
 
 
 def _parse_shape(value: object) -> object:
@@ -262,4 +272,4 @@ def _validate(group: type[SettingsGroup], values: dict[str, Any]) -> SettingsGro
         if first["type"] == "extra_forbidden":
             reason = "it is given twice, under two of its names"
         given = " ".join(map(str, values[key])) if isinstance(values[key], list) else values[key]
-        raise InputError(f"--{key} {given}: {reason}.") from error
+        raise InputError(f"--{key} {str(given)[:200]}: {reason}.") from error

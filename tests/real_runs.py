@@ -56,10 +56,15 @@ def make_optimizer(model, name, impl, momentum):
     return [getattr(torch.optim, OPTIMIZERS[name])(trainable.values(), lr=1e-5, **options)] if name != "none" else []
 
 
+def checkpoint(model, flags):
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": flags.get("reentrant_checkpointing", False)})
+
+
 def prepared(config, flags):
     model = build(config, flags.get("precision", "fp32"), flags.get("attention")).train()
     if flags.get("gradient_checkpointing"):
-        model.activation_checkpointing_enable({"use_reentrant": flags.get("reentrant_checkpointing", False)})
+        checkpoint(model, flags)
     if flags.get("lora_rank"):
         import peft
 

@@ -17,7 +17,7 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
-from real_runs import batch_for, build  # noqa: E402
+from real_runs import batch_for, build, checkpoint  # noqa: E402
 from scripts import save_request  # noqa: E402
 
 
@@ -106,7 +106,7 @@ def measure(config, flags, request_file):
     before = in_use()
     model = build(config, flags.get("precision", "fp32")).train()
     if flags.get("gradient_checkpointing"):
-        model.activation_checkpointing_enable({"use_reentrant": flags.get("reentrant_checkpointing", False)})
+        checkpoint(model, flags)
     for name in flags.get("freeze", ()):
         model.get_submodule(name).requires_grad_(False)
     inputs = batch_for(model, flags["batch_size"], flags["sequence_length"]) | {"use_cache": False}

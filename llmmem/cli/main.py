@@ -1,23 +1,17 @@
 """Parsing the command line, and turning errors into exit statuses."""
 
-import atexit
-import gc
-import io
 import logging
-import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import NoReturn
 
 from llmmem.cli.command import Command
 from llmmem.cli.parser import parse, split_off_disabled
 from llmmem.errors import InputError, one_line, suggest
 from llmmem.plugins import plugins, without_plugins
+from llmmem.sources.secrets import without_secrets
 
 logger = logging.getLogger("llmmem")
-
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 class _Formatter(logging.Formatter):
@@ -26,7 +20,7 @@ class _Formatter(logging.Formatter):
 
         level = "error" if record.levelno >= logging.ERROR else record.levelname.lower()
         line = f"llmmem: {level}: {printable(record.getMessage())}"
-        return f"{self.formatException(record.exc_info)}\n{line}" if record.exc_info else line
+        return without_secrets(f"{self.formatException(record.exc_info)}\n{line}" if record.exc_info else line)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -90,21 +84,3 @@ def _overview(commands: list[Command]) -> str:
     about = "How much GPU memory a model needs, and whether a job fits."
     closing = "llmmem COMMAND --help lists a command's flags."
     return "\n".join(["usage: llmmem COMMAND [MODEL] [flags]", "", about, "", "commands:", *lines, "", closing])
-
-
-def run() -> NoReturn:
-    """The `llmmem` program."""
-    # Importing torch and transformers makes millions of objects that live for good; collecting among them, and
-    # tearing them down at exit, would take a fifth of the run.
-    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    try:
-        status = main(sys.argv[1:])
-        sys.stdout.flush()
-    except KeyboardInterrupt:
-        status = 130
-    except BrokenPipeError:
-        status = 141
-    atexit._run_exitfuncs()
-    os._exit(status)

@@ -17,7 +17,9 @@ aten = torch.ops.aten
 
 def _dropout(source: Tensor, probability: float, train: bool) -> Tensor:
     """CUDA keeps a mask of one byte an element, where the CPU keeps one of the input's dtype."""
-    if train and 0 < probability < 1 and source.numel():
+    if not train or not probability:
+        return source  # torch 2.12's decomposition copies it
+    if probability < 1 and source.numel():
         return torch.native_dropout(source, probability, train)[0]
     return aten.dropout.default.decompose(source, probability, train)  # type: ignore[no-any-return]
 

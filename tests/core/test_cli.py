@@ -116,5 +116,26 @@ def test_every_package_is_listed_for_the_wheel():
         path.parent.relative_to(root) for top in ("llmmem", "plugins") for path in (root / top).rglob("__init__.py")
     ]
     assert set(setup["options"]["packages"].split()) == {
-        ".".join(path.parts).removeprefix("plugins.") for path in folders
+        ".".join(path.parts).removeprefix("plugins.") for path in folders if "examples" not in path.parts
     }
+
+
+def test_set_reads_pythons_constants_and_leaves_text_alone(cli):
+    given = ["a=None", "b=[None, True]", 'c="None of it"', "d=NoneSuch"]
+    expected = {"a": None, "b": [None, True], "c": "None of it", "d": "NoneSuch"}
+    assert llmmem.ModelSettings(set=given).set == expected
+    assert cli("summary", "resnet18", "--set", "x=" + "[" * 100_000).is_refused("nested too deeply")
+    assert cli("summary", "--num_layers", "2", "--set", f"num_labels={10**9}").is_refused("at most")
+
+
+def test_a_token_given_as_a_flag_stays_out_of_the_log(cli):
+    token = "hf_" + "a" * 34
+    outcome = cli("summary", "resnet18", f"--set=token={token}", "-l", "debug")
+    assert outcome.status == 2
+    assert token not in outcome.err + cli("summary", "resnet18", f"--token={token}").err
+
+
+def test_a_disabled_plugin_takes_its_flags_with_it_for_that_command_alone(cli):
+    assert "--max_num_seqs" not in cli("infer", "--help", "--disable-plugin", "vllm").out
+    assert "--max_num_seqs" in cli("infer", "--help").out
+    assert cli("gpus", "--disable_plugin", "vlm").is_refused("Did you mean vllm")

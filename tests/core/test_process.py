@@ -38,10 +38,7 @@ runpy.run_module("llmmem", run_name="__main__")
 """
 
 
-BEFORE_THE_PROGRAM = pytest.mark.xfail(reason="importing llmmem loads pydantic before the program can catch Ctrl-C")
-
-
-@pytest.mark.parametrize("module", [pytest.param("pydantic", marks=BEFORE_THE_PROGRAM), "rich", "numpy", "torch.nn"])
+@pytest.mark.parametrize("module", ["pydantic", "rich", "numpy", "torch.nn"])
 def test_ctrl_c_during_imports(module):
     program = [sys.executable, "-c", INTERRUPTING_IMPORT, module]
     done = run("summary", "resnet18", program=program, preexec_fn=interruptible)

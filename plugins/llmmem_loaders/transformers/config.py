@@ -11,27 +11,19 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_M
 
 from llmmem import InputError, ModelSettings, Source, UntrustedCodeError, one_line, suggest
 
-MAX_REPEATS = 10_000  # layers or experts; the largest published models have a few hundred of either
-
 # These can name a kernel to download and run, or weights to fetch.
 _UNSAFE_KEY = re.compile(r"_?(attn|experts)_implementation.*|use_pretrained_backbone|fusion_config")
-_COUNTED_KEY = re.compile(r"(.*_)?(layers?|experts|depths?|blocks)")
 _LANGUAGE_HEADS = ("IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM")
 _SIZE_KEYS = ("hidden_size", "num_hidden_layers")
 
 
-def cleaned(value: Any, name: str, depth: int = 0) -> Any:
-    """Return a copy of a raw config with no key that would fetch or run anything, and refuse an absurd one."""
-    if depth > 32:
-        raise InputError(f"The config of {name} is nested more than 32 levels deep. Check the file.")
+def cleaned(value: Any) -> Any:
+    """Return a copy of a raw config with no key that would fetch or run anything."""
     if isinstance(value, list):
-        return [cleaned(item, name, depth + 1) for item in value]
+        return [cleaned(item) for item in value]
     if not isinstance(value, dict):
         return value
-    for key, item in value.items():
-        if _COUNTED_KEY.fullmatch(key) and isinstance(item, int) and item > MAX_REPEATS:
-            raise InputError(f"{name} has {key} = {item:,}, and llmmem builds at most {MAX_REPEATS:,}. Lower it.")
-    return {key: cleaned(item, name, depth + 1) for key, item in value.items() if not _UNSAFE_KEY.fullmatch(key)}
+    return {key: cleaned(item) for key, item in value.items() if not _UNSAFE_KEY.fullmatch(key)}
 
 
 def with_overrides(raw: dict[str, Any], config_class: Any, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -68,7 +60,7 @@ def _set(section: dict[str, Any], aliases: dict[str, str], key: str, value: Any)
     if real == aliases.get("num_hidden_layers", "num_hidden_layers") and isinstance(value, int):
         # Lists with an entry for each layer must follow the new depth.
         for name in [name for name, item in section.items() if name.endswith("layer_types") and item]:
-            section[name] = [section[name][index % len(section[name])] for index in range(min(value, MAX_REPEATS))]
+            section[name] = [section[name][index % len(section[name])] for index in range(value)]
     if real == "num_labels":
         section.pop("id2label", None)
         section.pop("label2id", None)
@@ -89,9 +81,9 @@ def resolve(source: Source, options: ModelSettings, assume: Callable[[str], None
     found = source.config()
     if found is None:
         raise InputError(f"{source.text} has no config.json. Name the folder or repository that holds it.")
-    raw = cleaned(found, source.text)
+    raw = cleaned(found)
     config_class = _remote_class(source, raw, options, ["AutoConfig"]) or _config_class(source.text, raw)
-    raw = cleaned(with_overrides(raw, config_class, options.set), source.text)
+    raw = cleaned(with_overrides(raw, config_class, options.set))
     config = _instantiate(config_class, raw, f"The config of {source.text}")
     model_class = _remote_class(source, raw, options, _auto_classes(raw)) or _model_class(raw, config, assume)
     aliases = getattr(config, "attribute_map", {})
