@@ -19,6 +19,7 @@ from coverage_sets import cases_of, is_quantized
 
 DENSE = "meta-llama--Llama-3.1-8B"
 REAL = [
+    "meta-llama--Llama-3.1-70B",  # a dense model as deep as the largest below
     "state-spaces--mamba-2.8b-hf",
     "nvidia--Nemotron-H-56B-Base-8K",
     "Qwen--Qwen3-Next-80B-A3B-Instruct",

@@ -137,8 +137,8 @@ def cache_layers(maker: InputMaker) -> list[CacheLayer]:
 
 
 def _probe(maker: InputMaker, length: int) -> list[tuple[int | None, list[torch.Tensor]]]:
-    needs_image = _inner_generator(maker.module) or "image_attention_mask" in maker.accepts
-    if maker.is_encoder_decoder or needs_image:
+    needs_more_than_tokens = _inner_generator(maker.module) or maker.accepts & {"image_attention_mask", "lang_ids"}
+    if maker.is_encoder_decoder or needs_more_than_tokens:
         inputs = _prompt(maker, "meta", length - 1)
     else:
         inputs = {"input_ids": maker.for_each_codebook(maker.tokens("meta", length))}
