@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from llmmem import (
     Allocation,
+    CacheLayer,
     EmptyModel,
     Estimate,
     Event,
     Free,
     InferSettings,
+    InputError,
     Layout,
     Registry,
     Remedy,
@@ -69,11 +71,20 @@ def llmmem_adjust(model: EmptyModel, timeline: Timeline) -> None:
     timeline.events = events
 
 
+def _cache_layers(model: EmptyModel) -> list[CacheLayer] | None:
+    try:
+        return model.cache_layers()
+    except InputError:
+        model.assume("The cache is counted as traced, but its size for each token could not be worked out.")
+        return None
+
+
 @hookimpl
 def llmmem_finish(model: EmptyModel, estimate: Estimate) -> None:
     if not _is_ours(model):
         return
-    layers = [] if estimate.failure else model.cache_layers()
+    known = None if estimate.failure else _cache_layers(model)
+    layers = known or []
     width, batch = kv_element_bytes(model), model.settings[WorkSettings].micro_batch_size
     tokens = model.resolved.get("total_sequence_length", 0)
     total = batch * cache_bytes(layers, tokens, width)
@@ -83,7 +94,7 @@ def llmmem_finish(model: EmptyModel, estimate: Estimate) -> None:
         "kv_bytes_per_token": per_token,
         "kv_state_bytes": batch * cache_bytes(layers, 0, width),
     }
-    estimate.details |= dict.fromkeys(found) if estimate.failure else found
+    estimate.details |= dict.fromkeys(found) if known is None else found
     if layers:
         scope = " over all GPUs" if Layout.of(model.settings).num_gpus > 1 else ""
         estimate.findings.append(

@@ -11,6 +11,7 @@ from llmmem.collect import collect_activations, output
 def test_two_workers_on_loopback_give_the_local_result(bert, texts, tmp_path, monkeypatch):
     pytest.importorskip("ray.data")
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or they would starve beside the other tests
     table, layers = tmp_path / "data.csv", ["encoder.layer.1", "pooler"]
     table.write_text("\n".join(["text", *texts * 5]))
     options = {"batch_size": 3, "gpus": -1, "disable_parallel_threads": True}

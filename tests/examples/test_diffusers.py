@@ -260,7 +260,7 @@ def test_a_model_whose_inputs_cannot_be_made_still_has_a_summary(cli, saved):
     folder, real = saved(config), diffusers.PriorTransformer.from_config(config)
     summary = llmmem.summary(folder)
     assert summary.parameters == sum(weight.numel() for weight in real.parameters())
-    assert "cannot make" in summary.failure.error
+    assert any("cannot make" in sentence for sentence in summary.assumptions)
     assert cli("train", folder).is_refused("cannot make PriorTransformer's", "inputs=")
 
 

@@ -155,3 +155,11 @@ def test_vllm_gives_the_longest_context_when_no_request_fits(saved):
 )
 def test_bad_settings_are_explained(cli, saved, config, flags, message):
     assert cli("infer", saved(config), *flags.split()).is_refused(message)
+
+
+def test_a_cache_that_cannot_be_read_costs_only_its_own_figures(cli, saved, monkeypatch):
+    monkeypatch.setattr("llmmem_loaders.transformers.generation.cache_layers", lambda maker: 1 / 0)
+    words = ["infer", saved(LLAMA), "--sequence_length", "64", "--gpu", "l4"]
+    found = cli(*words, "--json").json
+    assert (found["verdict"], found["kv_cache_bytes"]) == ("fits", None)
+    assert cli(*words, "--engine", "vllm").is_refused("could not be read", "--engine transformers")

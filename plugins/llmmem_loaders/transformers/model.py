@@ -26,6 +26,7 @@ from llmmem import (
     TrainSettings,
     Weight,
     WorkSettings,
+    one_line,
 )
 from llmmem_loaders.transformers import KernelSettings, generation, preprocessing, pretrained, structure
 from llmmem_loaders.transformers import config as configs
@@ -125,8 +126,16 @@ class TransformersModel(EmptyModel):
 
     def cache_layers(self) -> list[CacheLayer]:
         if self._cache_layers is None:
-            with self.probing():
-                self._cache_layers = generation.cache_layers(self.input_maker) if self.generates else []
+            try:
+                with self.probing():
+                    self._cache_layers = generation.cache_layers(self.input_maker) if self.generates else []
+            except InputError:
+                raise
+            except Exception as error:
+                cure = "--engine transformers estimates the model without that"
+                raise InputError(
+                    f"The KV cache of {self.name} could not be read ({one_line(error)}). {cure}."
+                ) from error
         return self._cache_layers
 
     def training_inputs(self, device: str) -> Inputs:
