@@ -26,6 +26,8 @@ SUMMARIZED = [
     "state-spaces/mamba-2.8b-hf",
     "openai/whisper-large-v3",
 ]
+# With the llmmem program's rarer garbage collection and quick exit, which a plain import does not have.
+LEAN_IMPORT = "import gc, os; gc.set_threshold(10**6); import {}; os._exit(0)"
 # accelerate asks the Hub whether a name exists, even a local folder's. That question is all that is skipped.
 ACCELERATE = """
 import sys, types
@@ -46,15 +48,19 @@ class Benchmark:
     def accelerate(self, name: str) -> list:
         return [sys.executable, "-c", ACCELERATE, self.folder(name), "--library_name", "transformers"]
 
-    def rows(self, ours: dict[str, list], against: str, rival: list, goal: float, memory: bool = False) -> Iterator:
-        *costs, theirs = side_by_side([*([LLMMEM, *words] for words in ours.values()), rival], self.rounds)
-        for name, cost in zip(ours, costs, strict=True):
-            if cost is None or theirs is None:
+    def rows(self, ours: dict[str, list], against: str, rival: list, goal: float, lean: list | None = None) -> Iterator:
+        rivals = [rival, lean] if lean else [rival]
+        costs = side_by_side([*([LLMMEM, *words] for words in ours.values()), *rivals], self.rounds)
+        theirs, least = costs[len(ours)], costs[-1]
+        for name, cost in zip(ours, costs, strict=False):
+            if not (cost and theirs and least):
                 yield name, against, "failed", goal, ""
                 continue
-            extra = f", {(cost.peak_bytes - theirs.peak_bytes) / 2**20:.0f} MiB more" if memory else ""
-            times = f"{cost.seconds:.2f} s against {theirs.seconds:.2f}{extra}"
-            yield name, against, f"{cost.seconds / theirs.seconds:.2f}", goal, times
+            measured = f"{cost.seconds:.2f} s against {theirs.seconds:.2f}"
+            if lean:
+                more = (cost.peak_bytes - least.peak_bytes) / 2**20
+                measured += f"; {cost.seconds / least.seconds:.2f} times a lean import, and {more:.0f} MiB more"
+            yield name, against, f"{cost.seconds / theirs.seconds:.2f}", goal, measured
 
     def imports(self) -> Iterator:
         for words in (["--help"], ["train", "--help"], ["gpus"], ["train", "--no_such_flag"]):
@@ -94,7 +100,8 @@ class Benchmark:
         ):
             fresh = {f"First {name}": [*words, "--no_cache"] for name, words in ours.items()}
             against = "Importing transformers' Llama" if library == LLAMA else f"Importing {library}"
-            yield from self.rows(fresh, against, [sys.executable, "-c", f"import {library}"], goal, memory=True)
+            plain, lean = ([sys.executable, "-c", code.format(library)] for code in ("import {}", LEAN_IMPORT))
+            yield from self.rows(fresh, against, plain, goal, lean)
 
     def accelerate_first(self) -> Iterator:
         for name in SUMMARIZED:

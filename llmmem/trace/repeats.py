@@ -7,6 +7,8 @@ from torch import Tensor
 
 from llmmem.timeline import Allocation, Event, Free
 
+_NEGLIGIBLE_BYTES = 512  # one block of the allocator: a few numbers that a model notes, such as its positions' offsets
+
 
 @dataclass
 class Stretch:
@@ -24,7 +26,9 @@ class Stretch:
                 alive[event] = True
             elif isinstance(event, Free) and not alive.pop(event.allocation, False):
                 return None
-        if not alive.keys() <= gradients.keys():
+        left = alive.keys() - gradients.keys()
+        if sum(item.bytes for item in left) > _NEGLIGIBLE_BYTES:
             return None
-        weights = {item: gradients[item] for item in alive}
+        kept = [event for event in kept if not (isinstance(event, Allocation) and event in left)]
+        weights = {item: gradients[item] for item in alive if item not in left}
         return cls(kept, {item: (weight, weight.grad.stride()) for item, weight in weights.items()})  # type: ignore[union-attr]
