@@ -141,6 +141,10 @@ def _unclaimed(source: Source, loaders: list[Loader]) -> InputError:
         return InputError(
             f"{source.text} has no config.json, safetensors or GGUF file. Name the place that holds them."
         )
+    if {"model_type", "architectures", "architecture", "_class_name"} & (source.config() or {}).keys():
+        return InputError(
+            f"No loader in force reads {source.text}. Install or enable its library's: see llmmem plugins."
+        )
     return InputError(
         f"{source.text} is not a model's config: it has no model_type, architectures or architecture. "
         "Give the config.json that was saved with the model."

@@ -135,7 +135,10 @@ def test_a_token_given_as_a_flag_stays_out_of_the_log(cli):
     assert token not in outcome.err + cli("summary", "resnet18", f"--token={token}").err
 
 
-def test_a_disabled_plugin_takes_its_flags_with_it_for_that_command_alone(cli):
+def test_a_disabled_plugin_takes_its_flags_with_it_for_that_command_alone(cli, saved):
+    model = saved(LLAMA)
+    assert cli("summary", model, "--disable_plugin", "transformers").is_refused("No loader in force")
+    assert cli("plan", "train", model, "--gpu_memory", "900MiB", "--disable_plugin", "quantization").status == 0
     assert "--max_num_seqs" not in cli("infer", "--help", "--disable-plugin", "vllm").out
     assert "--max_num_seqs" in cli("infer", "--help").out
     assert cli("gpus", "--disable_plugin", "vlm").is_refused("Did you mean vllm")

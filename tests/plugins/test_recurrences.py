@@ -49,7 +49,11 @@ def test_shortened_loops_peak_as_real_ones_do(saved, name, flags):
 
 
 def test_experts_summed_in_many_chunks_peak_as_real_ones_do(saved, monkeypatch):
-    monkeypatch.setattr("transformers.integrations.moe._weighted_sum.__defaults__", (2**15,))
+    from transformers.integrations import moe
+
+    if not hasattr(moe, "_weighted_sum"):
+        pytest.skip("this transformers sums the experts at once")
+    monkeypatch.setattr(moe._weighted_sum, "__defaults__", (2**15,))
     config, flags = MIXTRAL | {"vocab_size": 64}, {"batch_size": 4, "sequence_length": 150, "optimizer": "sgd"}
     estimate = llmmem.estimate_training(saved(config), gpu="cpu", framework="torch", **flags)
     assert estimate.peak_allocated_bytes == pytest.approx(peak_of(lambda: textbook_loop(config, **flags)), rel=0.01)

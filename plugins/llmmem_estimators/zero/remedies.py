@@ -21,7 +21,7 @@ def remedies(estimate: Estimate) -> Iterator[Remedy]:
     if settings["framework"] not in ("trainer", "torch") or settings["fsdp"] or is_split or not is_tested:
         return
     ranks, now = settings["dp"] * settings["cp"], settings["zero_stage"] or 0
-    last = 2 if settings["quantization"] else 3  # stage 3 cannot gather packed weights
+    last = 2 if settings.get("quantization") else 3  # stage 3 cannot gather packed weights
     for stage in range(now + 1, last + 1) if ranks > 1 else ():
         yield _remedy(f"ZeRO-{stage}", stage, None, _NOTES[stage], _PRICES[stage], ranks)
     if settings["offload"] is None:
