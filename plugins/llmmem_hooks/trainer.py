@@ -130,5 +130,7 @@ def _ignore(*_: object, **__: object) -> None:
 def _log(trainer: Any, figures: dict[str, int]) -> None:
     """Logging clears the request to log this step's loss, and a subclass's `log` would flush its own metrics."""
     was_due = trainer.control.should_log
-    Trainer.log(trainer, figures)
-    trainer.control.should_log = was_due
+    try:
+        Trainer.log(trainer, figures)
+    finally:
+        trainer.control.should_log = was_due
