@@ -21,7 +21,6 @@ from llmmem.settings import CardSettings
 from llmmem.units import format_bytes
 
 _USABLE_HOST_MEMORY = 0.7  # of what is available: the profiler and the CPU's libraries need some too
-_QUIET_PROFILER = ("KINETO_LOG_LEVEL", "6")  # it complains on stderr when it finds no GPU
 
 
 @dataclass(kw_only=True, repr=False)
@@ -44,7 +43,7 @@ def measure(job: str, reference: str, values: dict[str, Any]) -> Measurement:
     asked = str(values.get("gpu") or "").lower()
     if asked not in ("", "local", "cpu") or values.get("gpu_memory"):
         raise InputError("llmmem measure runs on this machine. Leave out --gpu and --gpu_memory, or give --gpu cpu.")
-    os.environ.setdefault(*_QUIET_PROFILER)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler complains on stderr when it finds no GPU
     import torch
 
     on_gpu = asked == "local" or (not asked and torch.cuda.is_available())
@@ -66,7 +65,6 @@ def measure(job: str, reference: str, values: dict[str, Any]) -> Measurement:
 
 def peak_on_cpu(job: Job, expected: Estimate, real_run: Callable[[], object] | None) -> int:
     """Return the most bytes of tensors that `real_run` holds; or, with None, that the job's own step does."""
-    os.environ.setdefault(*_QUIET_PROFILER)
     if real_run is None:
         _check_it_is_real(expected)
     _check_it_has_room(expected, None)

@@ -41,7 +41,8 @@ def pack(script: Script, batch: Any, loss_fn: Any, device: torch.device) -> Parc
         whole = pickler.dumps(Clone(batch, model, loss_fn, script.optimizers, on_host=device.type == "cpu"))
     except Exception as error:
         whole, reason = None, one_line(error)
-    others = _bytes_of_others(pickler.tensors, script, batch, device) + _bytes_out_of_reach(script, batch)
+    in_batch = [item for item in _reached(script, batch) if isinstance(item, Tensor)]
+    others = _bytes_of_others(pickler.tensors, script, in_batch, device) + _bytes_out_of_reach(batch, in_batch)
     states = Clone(None, Skeleton(reason, dict(_tensors(script, model))), None, script.optimizers)
     return Parcel(type(model).__name__, whole, _Pickler(script, device).dumps(states), others, script.samples)
 
@@ -58,10 +59,10 @@ def _reached(script: Script, root: object) -> list[nn.Module | Tensor]:
     return finder.found
 
 
-def _bytes_out_of_reach(script: Script, batch: Any) -> int:
+def _bytes_out_of_reach(batch: Any, in_batch: list[Tensor]) -> int:
     """Of the batch's tensors in objects that `map_tensors` does not open, such as a graph's."""
     opened = set(map(id, tensors_of(batch)))
-    return sum(item.nbytes for item in _reached(script, batch) if isinstance(item, Tensor) and id(item) not in opened)
+    return sum(item.nbytes for item in in_batch if id(item) not in opened)
 
 
 def _standing_in(script: Script, thing: Any) -> Any:
@@ -78,13 +79,12 @@ def _tensors(script: Script, layer: nn.Module, prefix: str = "") -> Iterable[tup
         yield from _tensors(script, _standing_in(script, child), f"{prefix}{name}.") if child is not None else ()
 
 
-def _bytes_of_others(reached: list[Tensor], script: Script, batch: Any, device: torch.device) -> int:
+def _bytes_of_others(reached: list[Tensor], script: Script, in_batch: list[Tensor], device: torch.device) -> int:
     """Other models take room too: a teacher that the loss calls, or on a GPU any that the script has loaded."""
     if device.type == "cuda":
         candidates = [*reached, *held_by(None)]
     else:
         candidates = [tensor for tensor in reached if isinstance(tensor, nn.Parameter) and not tensor.is_meta]
-    in_batch = [item for item in _reached(script, batch) if isinstance(item, Tensor)]
     own = private.storage_sizes([*held_by([script.model, *script.optimizers]), *in_batch], device)
     return sum(size for key, size in private.storage_sizes(candidates, device).items() if key not in own)
 

@@ -9,7 +9,7 @@ from llmmem import engine
 from llmmem.hardware import Hardware
 from llmmem.layers import Failure
 from llmmem.model import EmptyModel
-from llmmem.plugins import plugins
+from llmmem.plugins import BUILT_IN, plugins
 from llmmem.timeline import Allocation, Event, Mark, copied
 
 _KEPT = 8
@@ -38,7 +38,7 @@ class SharedTraces:
         self.count = 0
         self._kept: deque[_Trace] = deque(maxlen=_KEPT)
         # Another party's plugin could read any setting while it changes or runs the model.
-        others = (item for item in plugins().installed if item.distribution != "llmmem")
+        others = (item for item in plugins().installed if item.distribution != BUILT_IN)
         self.may_share = not any({"llmmem_prepare", "llmmem_step"} & {*item.hooks} for item in others)
 
     def __call__(self, job: str, model: EmptyModel, hardware: Hardware) -> tuple[list[Event], Failure | None]:

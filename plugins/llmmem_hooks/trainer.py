@@ -53,8 +53,10 @@ class MemoryCallback(TrainerCallback):  # type: ignore[misc]
             return compute_loss(model, inputs, *args, **kwargs)
 
         trainer.compute_loss = first
-        self._undo = partial(setattr, trainer, "compute_loss", compute_loss) if was_own else None
-        self._undo = self._undo or partial(delattr, trainer, "compute_loss")
+        if was_own:
+            self._undo = partial(setattr, trainer, "compute_loss", compute_loss)
+        else:
+            self._undo = partial(delattr, trainer, "compute_loss")
 
     def _stop_waiting(self) -> bool:
         undo, self._undo = self._undo, None
